@@ -1,0 +1,50 @@
+#pragma once
+
+#include <immintrin.h>
+
+#define CASTWISE_LANES 8
+#define CASTWISE_HAS_INT16
+#include "cpu/isa/types.h"
+
+namespace castwise::cpu::CASTWISE_ISA {
+
+// 16 registers: 6 x 2 sums, 2 vectors of b, a broadcast of a, and a product.
+constexpr int kTileVectors = 2;
+
+CASTWISE_INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
+  return _mm256_fmadd_ps(a, b, c);
+}
+
+CASTWISE_INLINE Words zero_extend(Halves value) {
+  return bits_as<Words>(_mm256_cvtepu16_epi32(bits_as<__m128i>(value)));
+}
+
+CASTWISE_INLINE Halves high_halves(Words value) {
+  const auto low = bits_as<__m256i>(value >> 16);
+  return bits_as<Halves>(
+      _mm_packus_epi32(_mm256_castsi256_si128(low), _mm256_extracti128_si256(low, 1)));
+}
+
+CASTWISE_INLINE Floats from_fp16(Halves value) { return _mm256_cvtph_ps(bits_as<__m128i>(value)); }
+
+CASTWISE_INLINE Halves to_fp16(Floats value) {
+  return bits_as<Halves>(_mm256_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT));
+}
+
+CASTWISE_INLINE Words nearest_integer(Floats value) {
+  return bits_as<Words>(_mm256_cvtps_epi32(value));
+}
+
+/// Adds to each lane of `sum` the dot product of that lane's two int16 values in a and b.
+/// In assembly, because with the intrinsics GCC 12 copies and spills the sums of a tile.
+CASTWISE_INLINE Words dot_pairs(Words a, Words b, Words sum) {
+#if defined(__AVXVNNI__)
+  asm("%{vex%} vpdpwssd %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+#else
+  Words product;
+  asm("vpmaddwd %3, %2, %1; vpaddd %1, %0, %0" : "+x"(sum), "=&x"(product) : "x"(a), "x"(b));
+#endif
+  return sum;
+}
+
+}  // namespace castwise::cpu::CASTWISE_ISA

@@ -1,0 +1,55 @@
+#pragma once
+
+// GCC 12 warns about the placeholder operands inside its own intrinsics.
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Wuninitialized"
+#if !defined(__clang__)
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#endif
+#include <immintrin.h>
+#pragma GCC diagnostic pop
+
+#define CASTWISE_LANES 16
+#define CASTWISE_HAS_INT16
+#include "cpu/isa/types.h"
+
+namespace castwise::cpu::CASTWISE_ISA {
+
+// 32 registers: 6 x 4 sums, 4 vectors of b, a broadcast of a, and a product.
+constexpr int kTileVectors = 4;
+
+CASTWISE_INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
+  return _mm512_fmadd_ps(a, b, c);
+}
+
+CASTWISE_INLINE Words zero_extend(Halves value) {
+  return bits_as<Words>(_mm512_cvtepu16_epi32(bits_as<__m256i>(value)));
+}
+
+CASTWISE_INLINE Halves high_halves(Words value) {
+  return bits_as<Halves>(_mm512_cvtepi32_epi16(bits_as<__m512i>(value >> 16)));
+}
+
+CASTWISE_INLINE Floats from_fp16(Halves value) { return _mm512_cvtph_ps(bits_as<__m256i>(value)); }
+
+CASTWISE_INLINE Halves to_fp16(Floats value) {
+  return bits_as<Halves>(_mm512_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT));
+}
+
+CASTWISE_INLINE Words nearest_integer(Floats value) {
+  return bits_as<Words>(_mm512_cvtps_epi32(value));
+}
+
+/// Adds to each lane of `sum` the dot product of that lane's two int16 values in a and b.
+/// In assembly, because with the intrinsics GCC 12 copies and spills the sums of a tile.
+CASTWISE_INLINE Words dot_pairs(Words a, Words b, Words sum) {
+#if defined(__AVX512VNNI__)
+  asm("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+#else
+  Words product;
+  asm("vpmaddwd %3, %2, %1; vpaddd %1, %0, %0" : "+v"(sum), "=&v"(product) : "v"(a), "v"(b));
+#endif
+  return sum;
+}
+
+}  // namespace castwise::cpu::CASTWISE_ISA

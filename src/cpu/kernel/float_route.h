@@ -1,0 +1,41 @@
+// The blocked matmul in fp32 arithmetic: a cell is one value, widened.
+#pragma once
+
+#include "cpu/kernel/blocked.h"
+
+namespace castwise::cpu::CASTWISE_ISA {
+
+template <Element Precision>
+struct FloatRoute {
+  static constexpr Element kPrecision = Precision;
+  static constexpr int kCellDepth = 1;
+  /// A tile's strips of b take 8 to 16 KB of L1.
+  static constexpr int64_t kCells = kLanes == 16 ? 64 : 128;
+  using Total = Floats;
+
+  template <class Reader>
+  static CASTWISE_INLINE Words cells_along(const typename Reader::Stored* source) {
+    return bits_as<Words>(Reader::floats(source));
+  }
+
+  static CASTWISE_INLINE Words cell_of(const Floats (&values)[1]) {
+    return bits_as<Words>(values[0]);
+  }
+
+  void seal(Side, Words*, int64_t, int64_t, int64_t, bool) const {}
+
+  static CASTWISE_INLINE Total add(Words a, Words b, Total total) {
+    return multiply_add(bits_as<Floats>(a), bits_as<Floats>(b), total);
+  }
+
+  static CASTWISE_INLINE Floats add_to_sum(Total total, Floats, Floats, Floats sum) {
+    return sum + total;
+  }
+};
+
+template <Element Precision>
+void float_route(const Product& product) {
+  Blocked(product, FloatRoute<Precision>{}).run();
+}
+
+}  // namespace castwise::cpu::CASTWISE_ISA

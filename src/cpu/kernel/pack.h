@@ -1,0 +1,175 @@
+// Packing: copying an operand into the order in which the tile kernel reads it.
+//
+// Both operands are packed alike, as *lines* (rows of a, columns of b) that run along the depth k.
+// A *cell* is the 32 bits that a route multiplies at once: one float, or two int16. A *strip* holds
+// kLanes lines over one *block* of the depth, as a vector for each cell and then a vector of
+// scales. A *slab* is a few strips side by side, block after block.
+#pragma once
+
+#include "cpu/kernel/reader.h"
+
+namespace castwise::cpu::CASTWISE_ISA {
+
+template <class Route>
+constexpr int64_t kBlockDepth = Route::kCells * Route::kCellDepth;
+
+/// In vectors. The odd length also keeps neighbouring strips in different cache sets.
+template <class Route>
+constexpr int64_t kStripSize = Route::kCells + 1;
+
+/// Packs kLanes cells of kLanes lines, each contiguous.
+template <class Route, class Reader>
+CASTWISE_INLINE void pack_square(const typename Reader::Stored* source, int64_t line_stride,
+                                 Words* target) {
+  Words square[kLanes];
+  CASTWISE_UNROLL
+  for (int i = 0; i < kLanes; ++i) {
+    square[i] = Route::template cells_along<Reader>(source + i * line_stride);
+  }
+  transpose(square);
+  CASTWISE_UNROLL
+  for (int i = 0; i < kLanes; ++i) target[i] = square[i];
+}
+
+template <class Route, class Reader>
+void pack_contiguous_lines(const typename Reader::Stored* source, int64_t line_stride,
+                           int64_t lines, int64_t depth, Words* target) {
+  using Stored = typename Reader::Stored;
+  constexpr int64_t kSpan = kLanes * Route::kCellDepth;
+  for (int64_t at = 0; at < depth; at += kSpan, target += kLanes) {
+    if (lines >= kLanes && at + kSpan <= depth) [[likely]] {
+      pack_square<Route, Reader>(source + at, line_stride, target);
+      continue;
+    }
+    Stored padded[kLanes][kSpan] = {};
+    for (int64_t i = 0; i < lesser(lines, kLanes); ++i) {
+      const Stored* line = source + i * line_stride + at;
+      if (at + kSpan <= depth) {
+        std::memcpy(padded[i], line, sizeof(padded[i]));
+      } else {
+        std::memcpy(padded[i], line, (depth - at) * sizeof(Stored));
+      }
+    }
+    pack_square<Route, Reader>(padded[0], kSpan, target);
+  }
+}
+
+/// Reads across the lines, a whole slab at a time, so that each cache line is fetched once.
+template <class Route, class Reader>
+void pack_across_lines(const Matrix source, int64_t lines, int64_t depth, Words* target) {
+  constexpr int kDepth = Route::kCellDepth;
+  const int64_t whole = source.row_stride == 1 ? lines / kLanes * kLanes : 0;
+  for (int64_t at = 0; at < depth; at += kDepth, ++target) {
+    const auto* first =
+        static_cast<const typename Reader::Stored*>(source.data) + at * source.col_stride;
+    Words* cell = target;
+    Floats values[kDepth];
+    int64_t line = 0;
+    if (at + kDepth <= depth) {
+      for (; line < whole; line += kLanes, cell += kStripSize<Route>) {
+        CASTWISE_UNROLL
+        for (int d = 0; d < kDepth; ++d) {
+          values[d] = Reader::floats(first + d * source.col_stride + line);
+        }
+        *cell = Route::cell_of(values);
+      }
+    }
+    for (; line < lines; line += kLanes, cell += kStripSize<Route>) {
+      CASTWISE_UNROLL
+      for (int d = 0; d < kDepth; ++d) {
+        values[d] = read_some<Reader>(first + d * source.col_stride + line * source.row_stride,
+                                      source.row_stride, at + d < depth ? lines - line : 0);
+      }
+      *cell = Route::cell_of(values);
+    }
+  }
+}
+
+/// A piece of an operand whose lines are the rows of `matrix`.
+struct Piece {
+  Matrix matrix;
+  int64_t first_line = 0;
+  int64_t lines = 0;
+  int64_t first_depth = 0;
+  int64_t depth = 0;
+};
+
+/// Packs a piece as one slab. Calls seal(strip, first_line, first_depth, cells) on each strip while
+/// it is still in L1.
+template <class Route, class Seal>
+void pack_slab(const Piece& piece, Words* slab, const Seal& seal) {
+  constexpr int64_t kBlock = kBlockDepth<Route>;
+  const int64_t strips = ceil_div(piece.lines, kLanes);
+  const int64_t blocks = ceil_div(piece.depth, kBlock);
+  const Matrix source = piece.matrix.from(piece.first_line, piece.first_depth);
+  const auto strip_at = [&](int64_t block, int64_t strip) {
+    return slab + (block * strips + strip) * kStripSize<Route>;
+  };
+  const auto depth_of = [&](int64_t block) { return lesser(kBlock, piece.depth - block * kBlock); };
+  const auto seal_at = [&](int64_t block, int64_t strip) {
+    seal(strip_at(block, strip), piece.first_line + strip * kLanes,
+         piece.first_depth + block * kBlock, ceil_div(depth_of(block), Route::kCellDepth));
+  };
+
+  with_reader<Route::kPrecision>(source.element, [&]<class Reader>(Reader) {
+    if (source.col_stride == 1) {
+      for (int64_t strip = 0; strip < strips; ++strip) {
+        for (int64_t block = 0; block < blocks; ++block) {
+          pack_contiguous_lines<Route, Reader>(
+              static_cast<const typename Reader::Stored*>(
+                  source.from(strip * kLanes, block * kBlock).data),
+              source.row_stride, piece.lines - strip * kLanes, depth_of(block),
+              strip_at(block, strip));
+          seal_at(block, strip);
+        }
+      }
+      return;
+    }
+    for (int64_t block = 0; block < blocks; ++block) {
+      pack_across_lines<Route, Reader>(source.from(0, block * kBlock), piece.lines, depth_of(block),
+                                       strip_at(block, 0));
+      for (int64_t strip = 0; strip < strips; ++strip) seal_at(block, strip);
+    }
+  });
+}
+
+/// Pulls the next piece into L2 a few cache lines at a time, between tiles, so that weights arrive
+/// from memory while the arithmetic runs instead of before it.
+class Prefetcher {
+ public:
+  Prefetcher(const Piece& piece, int64_t steps) {
+    const Matrix source = piece.matrix.from(piece.first_line, piece.first_depth);
+    const bool along = source.col_stride == 1;
+    if (piece.lines <= 0 || (!along && source.row_stride != 1)) return;
+    const int64_t size = size_of(source.element);
+    run_ = static_cast<const char*>(source.data);
+    runs_left_ = along ? piece.lines : piece.depth;
+    run_bytes_ = (along ? piece.depth : piece.lines) * size;
+    run_stride_ = (along ? source.row_stride : source.col_stride) * size;
+    per_step_ = lesser(ceil_div(runs_left_ * ceil_div(run_bytes_, 64), steps), kMostPerStep);
+  }
+
+  CASTWISE_INLINE void step() {
+    for (int64_t i = 0; i < per_step_ && runs_left_ > 0; ++i) {
+      __builtin_prefetch(run_ + offset_, 0, 2);
+      offset_ += 64;
+      if (offset_ < run_bytes_) continue;
+      offset_ = 0;
+      run_ += run_stride_;
+      --runs_left_;
+    }
+  }
+
+ private:
+  // More than the core can have in flight would stall it.
+  static constexpr int64_t kMostPerStep = 24;
+
+  const char* run_ = nullptr;
+  int64_t offset_ = 0;
+  int64_t runs_left_ = 0;
+  int64_t run_bytes_ = 0;
+  int64_t run_stride_ = 0;
+  int64_t per_step_ = 0;
+};
+
+}  // namespace castwise::cpu::CASTWISE_ISA

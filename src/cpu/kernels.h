@@ -1,0 +1,35 @@
+// The kernels that are built once for each instruction set, and the choice among the builds.
+#pragma once
+
+#include <span>
+
+#include "cpu/product.h"
+
+namespace castwise::cpu {
+
+/// The most rows that `Kernels::few_rows` takes.
+constexpr int64_t kFewRows = 6;
+
+struct Kernels {
+  const char* name;
+
+  /// Streams `b` once, without packing it. One of b's strides must be 1.
+  void (*few_rows)(const Product&);
+
+  /// Blocked, in fp32 arithmetic. Takes any product.
+  void (*float_route)(const Product&);
+
+  /// Blocked, in int16 arithmetic, for bf16; null where that is no faster. Sets the flag of each
+  /// row and column whose error may be too large, and the caller must compute those again.
+  void (*int16_route)(const Product&, bool* doubtful_rows, bool* doubtful_cols);
+};
+
+/// The builds that this CPU can run and ATEN_CPU_CAPABILITY allows, slowest first.
+std::span<const Kernels* const> runnable_kernels();
+
+const Kernels& best_kernels();
+
+/// Whether oneDNN may use matrix instructions for this type here, which beat all of our kernels.
+bool has_matrix_instructions(Element precision);
+
+}  // namespace castwise::cpu

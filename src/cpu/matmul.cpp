@@ -1,0 +1,130 @@
+#include "cpu/matmul.h"
+
+#include <algorithm>
+#include <atomic>
+#include <span>
+
+#include "cpu/report.h"
+#include "cpu/runtime.h"
+
+namespace castwise::cpu {
+namespace {
+
+std::atomic<int64_t> int16_tried{0};
+std::atomic<int64_t> int16_redone{0};
+
+// Below these sizes, quantising and its guard cost more than the faster arithmetic saves.
+constexpr int64_t kInt16LeastLines = 24;
+constexpr int64_t kInt16LeastDepth = 48;
+
+/// The kernels keep a in the cache and stream b, so a should be the smaller. Turning the product
+/// makes its output column-major, which is worth it only for a clear difference.
+Product with_small_a(const Product& product) {
+  const bool turn = product.n <= kFewRows ? product.m > product.n : product.m > 2 * product.n;
+  return turn ? product.transposed() : product;
+}
+
+void multiply_in_fp32(const Product& given, const Kernels& kernels) {
+  const Product product = with_small_a(given);
+  const bool streams = product.b.row_stride == 1 || product.b.col_stride == 1;
+  (product.m <= kFewRows && streams ? kernels.few_rows : kernels.float_route)(product);
+}
+
+template <class Bits>
+void copy_row(const Matrix& source, const Matrix& target, int64_t length) {
+  const auto* from = static_cast<const Bits*>(source.data);
+  auto* to = static_cast<Bits*>(target.data);
+  for (int64_t i = 0; i < length; ++i) to[i * target.col_stride] = from[i * source.col_stride];
+}
+
+Matrix gather_rows(const Matrix& source, std::span<const int64_t> rows, int64_t length,
+                   const Scratch& memory) {
+  const Matrix dense{memory.as<void>(), source.element, length, 1};
+  const auto copy = source.element == Element::kFp32 ? copy_row<float> : copy_row<uint16_t>;
+  int64_t next = 0;
+  for (const int64_t row : rows) copy(source.from(row, 0), dense.from(next++, 0), length);
+  return dense;
+}
+
+void redo_rows(const Product& product, const bool* doubtful, int64_t count,
+               const Kernels& kernels) {
+  if (count == 0) return;
+  const Scratch indices(count * int64_t{sizeof(int64_t)});
+  auto* next = indices.as<int64_t>();
+  for (int64_t row = 0; row < product.m; ++row) {
+    if (doubtful[row]) *next++ = row;
+  }
+  const std::span rows(indices.as<int64_t>(), next);
+
+  const Scratch a(count * product.k * size_of(product.a.element));
+  const Scratch addend(product.beta == 0 ? 0 : count * product.n * size_of(product.addend.element));
+  const Scratch out(count * product.n * size_of(product.precision));
+  Product part = product;
+  part.m = count;
+  part.a = gather_rows(product.a, rows, product.k, a);
+  if (product.beta != 0) part.addend = gather_rows(product.addend, rows, product.n, addend);
+  part.out = {out.as<void>(), product.precision, product.n, 1};
+  multiply_in_fp32(part, kernels);
+  for (int64_t i = 0; i < count; ++i) {
+    copy_row<uint16_t>(part.out.from(i, 0), product.out.from(rows[i], 0), product.n);
+  }
+}
+
+void multiply_in_int16(const Product& product, const Kernels& kernels) {
+  const Scratch flags(product.m + product.n);
+  bool* doubtful_rows = flags.as<bool>();
+  bool* doubtful_cols = doubtful_rows + product.m;
+  kernels.int16_route(product, doubtful_rows, doubtful_cols);
+
+  const int64_t rows = std::count(doubtful_rows, doubtful_rows + product.m, true);
+  const int64_t cols = std::count(doubtful_cols, doubtful_cols + product.n, true);
+  const int64_t outputs = product.m * product.n;
+  int64_t redone = rows * product.n + cols * product.m;
+  if (2 * redone > outputs) {
+    redone = outputs;
+    multiply_in_fp32(product, kernels);
+  } else {
+    redo_rows(product, doubtful_rows, rows, kernels);
+    redo_rows(product.transposed(), doubtful_cols, cols, kernels);
+  }
+  int16_tried.fetch_add(outputs * product.k, std::memory_order_relaxed);
+  int16_redone.fetch_add(redone * product.k, std::memory_order_relaxed);
+}
+
+void multiply(const Product& product, const Kernels& kernels) {
+  // fp16 rounds 8 times finer than bf16, too fine to hide the noise of quantising.
+  if (kernels.int16_route != nullptr && product.precision == Element::kBf16 &&
+      std::min(product.m, product.n) >= kInt16LeastLines && product.k >= kInt16LeastDepth) {
+    multiply_in_int16(with_small_a(product), kernels);
+  } else {
+    multiply_in_fp32(product, kernels);
+  }
+}
+
+}  // namespace
+
+void matmul(const Product& product, const Batch& batch, const Kernels& kernels) {
+  const auto multiply_range = [&](int64_t begin, int64_t end) {
+    for (int64_t i = begin; i < end; ++i) {
+      Product item = product;
+      item.a = product.a.advanced(i * batch.a_stride);
+      item.b = product.b.advanced(i * batch.b_stride);
+      item.addend = product.addend.advanced(i * batch.addend_stride);
+      item.out = product.out.advanced(i * batch.out_stride);
+      multiply(item, kernels);
+    }
+  };
+  if (batch.count == 1) return multiply(product, kernels);
+
+  // Whole products go to threads while they divide evenly; the threads then share each of the rest.
+  const int64_t cost = (product.m + 8) * (product.n + 8) * (product.k + 8);
+  const int64_t threads = available_threads();
+  const bool worth_sharing = cost > threads << 20;
+  const int64_t dealt = worth_sharing ? batch.count / threads * threads : batch.count;
+  parallel(dealt, cost, multiply_range);
+  multiply_range(dealt, batch.count);
+}
+
+Int16Work int16_work() { return {int16_tried.load(), int16_redone.load()}; }
+
+}  // namespace castwise::cpu

@@ -1,0 +1,154 @@
+#include "cpu/ops/ops.h"
+
+#include <ATen/Context.h>
+#include <ATen/core/LegacyTypeDispatch.h>
+#include <ATen/native/Resize.h>
+
+#include <algorithm>
+
+#include "cpu/kernels.h"
+#include "cpu/ops/products.h"
+
+namespace castwise::cpu {
+namespace {
+
+using dispatch::Stack;
+
+/// What to do with a call that the attempt declines.
+enum class Otherwise : uint8_t {
+  kStock,
+  /// Widen the arguments, run PyTorch's fp32 kernel, and narrow the results.
+  kWiden,
+  /// The same, but only the first result is narrowed: the rest are fp32 statistics.
+  kWidenAndNarrowFirst,
+};
+
+struct Takeover {
+  std::vector<const char*> ops;
+  Attempt attempt;
+  Otherwise otherwise;
+};
+
+const std::vector<Takeover>& takeovers() {
+  // mv and linear call these. So does _grouped_mm, for each group.
+  static const std::vector<Takeover> all{
+      {{"mm", "mm.out"}, mm, Otherwise::kStock},
+      {{"bmm", "bmm.out"}, bmm, Otherwise::kStock},
+      {{"addmm", "addmm_", "addmm.out"}, addmm, Otherwise::kStock},
+      {{"baddbmm", "baddbmm_", "baddbmm.out"}, baddbmm, Otherwise::kStock},
+      {{"addmv", "addmv_", "addmv.out"}, addmv, Otherwise::kStock},
+      {{"addbmm", "addbmm_", "addbmm.out"}, addbmm, Otherwise::kStock},
+      {{"_addmm_activation", "_addmm_activation.out"}, addmm_activation, Otherwise::kStock},
+      {{"_convolution"}, nullptr, Otherwise::kWiden},
+      {{"convolution_backward"}, nullptr, Otherwise::kWiden},
+      {{"_scaled_dot_product_flash_attention_for_cpu"}, nullptr, Otherwise::kWidenAndNarrowFirst},
+      {{"_scaled_dot_product_flash_attention_for_cpu_backward"}, nullptr, Otherwise::kWiden},
+      {{"mkldnn_rnn_layer", "mkldnn_rnn_layer_backward"}, nullptr, Otherwise::kWiden},
+  };
+  return all;
+}
+
+bool has_dtype(const c10::IValue& value, at::ScalarType dtype) {
+  return value.isTensor() && value.toTensor().defined() && value.toTensor().scalar_type() == dtype;
+}
+
+class CpuKernel {
+ public:
+  CpuKernel(const c10::OperatorHandle& op, const Takeover& takeover)
+      : stock_(dispatch::current_kernel(op, c10::DispatchKey::CPU)),
+        attempt_(takeover.attempt),
+        otherwise_(takeover.otherwise),
+        argument_count_(op.schema().arguments().size()),
+        result_count_(op.schema().returns().size()) {
+    for (size_t i = 0; i < argument_count_; ++i) {
+      const c10::Argument& argument = op.schema().arguments()[i];
+      if (op.schema().is_mutable({c10::SchemaArgType::input, i})) written_ = i;
+      const std::string& name = argument.name();
+      if (name != "attn_mask" && name != "logsumexp" && name != "workspace") uniform_.push_back(i);
+    }
+  }
+
+  void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack& stack) const {
+    const auto args = dispatch::arguments(stack, argument_count_);
+    const at::Tensor& first = args[0].toTensor();
+    const at::ScalarType dtype = first.scalar_type();
+    if (!precision_of(dtype) || !is_uniform(args, dtype)) return stock_(op, keys, stack);
+
+    const c10::impl::ExcludeDispatchKeyGuard below_autocast(
+        c10::autocast_dispatch_keyset | c10::autograd_dispatch_keyset_with_ADInplaceOrView);
+    Results results = attempt_ == nullptr ? Results{} : attempt_({args, dtype});
+    if (!results.empty() && (!written_ || deliver(results[0], args[*written_].toTensor()))) {
+      stack.resize(stack.size() - argument_count_);
+      for (at::Tensor& result : results) stack.emplace_back(std::move(result));
+    } else if (otherwise_ == Otherwise::kStock) {
+      stock_(op, keys, stack);
+    } else {
+      run_widened(op, keys, stack, dtype);
+    }
+  }
+
+ private:
+  /// Mixed dtypes and devices are errors, which PyTorch's kernel words.
+  bool is_uniform(std::span<const c10::IValue> args, at::ScalarType dtype) const {
+    return std::ranges::all_of(uniform_, [&](size_t i) {
+      if (!args[i].isTensor() || !args[i].toTensor().defined()) return true;
+      const at::Tensor& tensor = args[i].toTensor();
+      return tensor.scalar_type() == dtype && tensor.is_cpu() && tensor.layout() == at::kStrided;
+    });
+  }
+
+  /// Moves a result into the caller's tensor, which may overlap an input. False if it cannot fit.
+  bool deliver(at::Tensor& result, const at::Tensor& written) const {
+    const bool in_place = *written_ == 0;
+    if (in_place && written.sizes() != result.sizes()) return false;
+    at::native::resize_output(written, result.sizes());
+    result = written.copy_(result);
+    return true;
+  }
+
+  void run_widened(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack& stack,
+                   at::ScalarType dtype) const {
+    for (c10::IValue& value : dispatch::arguments(stack, argument_count_)) {
+      if (has_dtype(value, dtype)) value = value.toTensor().to(at::kFloat);
+    }
+    stock_(op, keys, stack);
+    const size_t narrowed = otherwise_ == Otherwise::kWiden ? result_count_ : 1;
+    for (c10::IValue& value : dispatch::arguments(stack, result_count_).first(narrowed)) {
+      if (has_dtype(value, at::kFloat)) value = value.toTensor().to(dtype);
+    }
+  }
+
+  dispatch::Kernel stock_;
+  Attempt attempt_;
+  Otherwise otherwise_;
+  size_t argument_count_;
+  size_t result_count_;
+  std::optional<size_t> written_;
+  std::vector<size_t> uniform_;  // The arguments that must share one dtype.
+};
+
+}  // namespace
+
+std::optional<Element> precision_of(at::ScalarType dtype) {
+  if (dtype != at::kBFloat16 && dtype != at::kHalf) return std::nullopt;
+  const Element precision = dtype == at::kHalf ? Element::kFp16 : Element::kBf16;
+  const bool leave_to_onednn = has_matrix_instructions(precision) && at::hasMKLDNN() &&
+                               at::globalContext().userEnabledMkldnn();
+  return leave_to_onednn ? std::nullopt : std::optional(precision);
+}
+
+std::vector<dispatch::Registration> register_kernels() {
+  std::vector<dispatch::Registration> registrations;
+  for (const Takeover& takeover : takeovers()) {
+    for (const std::string_view name : takeover.ops) {
+      const size_t dot = std::min(name.find('.'), name.size());
+      const auto op = c10::Dispatcher::singleton().findSchema(
+          {"aten::" + std::string(name.substr(0, dot)),
+           std::string(name.substr(std::min(dot + 1, name.size())))});
+      if (op) registrations.emplace_back(*op, c10::DispatchKey::CPU, CpuKernel(*op, takeover));
+    }
+  }
+  return registrations;
+}
+
+}  // namespace castwise::cpu

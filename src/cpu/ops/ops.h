@@ -1,0 +1,30 @@
+// The 16-bit ops that castwise takes over on the CPU key, and so in backward passes too.
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "cpu/product.h"
+#include "dispatch/registration.h"
+
+namespace castwise::cpu {
+
+/// PyTorch's kernels come back when the registrations are destroyed.
+std::vector<dispatch::Registration> register_kernels();
+
+/// The element type of `dtype`, if it is one that our kernels should compute in on this CPU.
+std::optional<Element> precision_of(at::ScalarType dtype);
+
+/// One call of an op whose first argument is a tensor of 16-bit type.
+struct Call {
+  std::span<const c10::IValue> args;
+  at::ScalarType dtype;
+};
+
+using Results = c10::SmallVector<at::Tensor, 3>;
+
+/// Returns no results to decline a call. It declines every bad one, so that PyTorch's kernel raises
+/// its own error.
+using Attempt = Results (*)(const Call&);
+
+}  // namespace castwise::cpu

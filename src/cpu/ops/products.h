@@ -1,0 +1,37 @@
+// The matmul on tensors.
+#pragma once
+
+#include "cpu/ops/ops.h"
+
+namespace castwise::cpu {
+
+/// beta * addend + alpha * a @ b, on two matrices or two batches of them. The addend broadcasts,
+/// and may be undefined. Each input is of the product's dtype, or is fp32 and is rounded as it is
+/// read.
+struct TensorProduct {
+  at::ScalarType dtype;
+  at::Tensor a;
+  at::Tensor b;
+  at::Tensor addend = {};
+  float beta = 1;
+  float alpha = 1;
+
+  /// Whether the shapes agree and none is empty.
+  bool is_valid() const;
+  c10::DimVector sizes() const;
+
+  /// `out` has the product's sizes and dtype, any strides, and no overlap with an input.
+  void write_to(const at::Tensor& out) const;
+  at::Tensor compute() const;
+};
+
+// Each serves the op's in-place and out= forms too.
+Results mm(const Call& call);
+Results bmm(const Call& call);
+Results addmm(const Call& call);
+Results baddbmm(const Call& call);
+Results addmv(const Call& call);
+Results addbmm(const Call& call);
+Results addmm_activation(const Call& call);
+
+}  // namespace castwise::cpu

@@ -1,0 +1,67 @@
+// A matrix product as the kernels see it: pointers and strides, no tensors.
+//
+// Code for every instruction set includes this header, so its functions are always inlined: the
+// linker could otherwise hand generic code a copy that was compiled for AVX-512.
+#pragma once
+
+#include <cstdint>
+
+#define CASTWISE_INLINE inline __attribute__((always_inline))
+
+namespace castwise::cpu {
+
+enum class Element : uint8_t { kBf16, kFp16, kFp32 };
+
+CASTWISE_INLINE constexpr int64_t size_of(Element element) {
+  return element == Element::kFp32 ? 4 : 2;
+}
+
+CASTWISE_INLINE constexpr int64_t ceil_div(int64_t value, int64_t unit) {
+  return (value + unit - 1) / unit;
+}
+
+CASTWISE_INLINE constexpr int64_t round_up(int64_t value, int64_t unit) {
+  return ceil_div(value, unit) * unit;
+}
+
+/// Strides count elements, and may be zero.
+struct Matrix {
+  void* data = nullptr;
+  Element element = Element::kFp32;
+  int64_t row_stride = 0;
+  int64_t col_stride = 0;
+
+  CASTWISE_INLINE Matrix advanced(int64_t elements) const {
+    return {static_cast<char*>(data) + elements * size_of(element), element, row_stride,
+            col_stride};
+  }
+  CASTWISE_INLINE Matrix from(int64_t row, int64_t col) const {
+    return advanced(row * row_stride + col * col_stride);
+  }
+  CASTWISE_INLINE Matrix transposed() const { return {data, element, col_stride, row_stride}; }
+};
+
+/// out = alpha * a @ b + beta * addend, summed in fp32 and rounded once.
+///
+/// `out` has the 16-bit type `precision`. An input has that type too, or is fp32 and is rounded to
+/// it on the way in, which gives the same bits as a cast. `addend` is not read when beta is 0.
+/// No input overlaps `out`, and m, n and k are at least 1.
+struct Product {
+  Element precision = Element::kBf16;
+  int64_t m = 0;
+  int64_t n = 0;
+  int64_t k = 0;
+  Matrix a;
+  Matrix b;
+  Matrix addend;
+  Matrix out;
+  float alpha = 1;
+  float beta = 0;
+
+  CASTWISE_INLINE Product transposed() const {
+    return {precision,        n,     m,   k, b.transposed(), a.transposed(), addend.transposed(),
+            out.transposed(), alpha, beta};
+  }
+};
+
+}  // namespace castwise::cpu

@@ -1,0 +1,54 @@
+#include "dispatch/registration.h"
+
+#include <torch/library.h>
+
+namespace castwise::dispatch {
+namespace {
+
+struct BoxedKernel final : c10::OperatorKernel {
+  explicit BoxedKernel(Kernel given) : kernel(std::move(given)) {}
+
+  void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) const {
+    kernel(op, keys, *stack);
+  }
+
+  Kernel kernel;
+};
+
+struct SilentHandler final : c10::WarningHandler {
+  void process(const c10::Warning& /*warning*/) override {}
+};
+
+}  // namespace
+
+Registration::Registration(const c10::OperatorHandle& op, c10::DispatchKey key, Kernel kernel) {
+  // The dispatcher warns that a kernel was overridden, which is the point.
+  SilentHandler silent;
+  const c10::WarningUtils::WarningHandlerGuard guard(&silent);
+
+  const c10::OperatorName& name = op.operator_name();
+  library_ = std::make_unique<torch::Library>(
+      torch::Library::IMPL, name.name.substr(0, name.name.find("::")), key, "castwise", 0);
+  library_->impl(
+      c10::toString(name).c_str(),
+      torch::CppFunction::makeFromBoxedFunctor(std::make_unique<BoxedKernel>(std::move(kernel))));
+}
+
+Registration::Registration(Registration&&) noexcept = default;
+Registration& Registration::operator=(Registration&&) noexcept = default;
+Registration::~Registration() = default;
+
+Kernel current_kernel(const c10::OperatorHandle& op, c10::DispatchKey key) {
+  const bool has_own = op.hasKernelForDispatchKey(key) && !op.isKernelFallthroughKernel(key);
+  if (!has_own && !c10::isBackendDispatchKey(key)) {
+    return [key](const c10::OperatorHandle& called, c10::DispatchKeySet keys, Stack& stack) {
+      fall_through(called, key, keys, stack);
+    };
+  }
+  return [kernel = op.getComputedKernelForDispatchKey(key)](
+             const c10::OperatorHandle& called, c10::DispatchKeySet keys, Stack& stack) {
+    kernel.callBoxed(called, keys, &stack);
+  };
+}
+
+}  // namespace castwise::dispatch

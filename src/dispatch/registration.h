@@ -1,0 +1,45 @@
+// Putting a kernel over whatever the dispatcher has for an op, for as long as an object lives.
+#pragma once
+
+#include <ATen/core/dispatch/Dispatcher.h>
+
+#include <functional>
+#include <memory>
+#include <span>
+
+namespace torch {
+class Library;
+}  // namespace torch
+
+namespace castwise::dispatch {
+
+using Stack = torch::jit::Stack;
+using Kernel = std::function<void(const c10::OperatorHandle&, c10::DispatchKeySet, Stack&)>;
+
+/// The dispatcher is not synchronised: create and destroy these while no other thread runs ops.
+class Registration {
+ public:
+  Registration(const c10::OperatorHandle& op, c10::DispatchKey key, Kernel kernel);
+  Registration(Registration&&) noexcept;
+  Registration& operator=(Registration&&) noexcept;
+  ~Registration();
+
+ private:
+  std::unique_ptr<torch::Library> library_;
+};
+
+/// What runs for `key` now, to be called after a registration has displaced it.
+Kernel current_kernel(const c10::OperatorHandle& op, c10::DispatchKey key);
+
+/// Carries on as if the op had no kernel for `key`.
+inline void fall_through(const c10::OperatorHandle& op, c10::DispatchKey key,
+                         c10::DispatchKeySet keys, Stack& stack) {
+  op.redispatchBoxed(keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, key), &stack);
+}
+
+/// The op's arguments, which are at the top of the stack.
+inline std::span<c10::IValue> arguments(Stack& stack, size_t count) {
+  return std::span(stack).last(count);
+}
+
+}  // namespace castwise::dispatch
