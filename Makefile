@@ -1,0 +1,64 @@
+# Each target does all the set-up that it needs, into .venv. Versions are pinned in constraints.txt.
+PYTHON ?= python3
+JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
+export PATH := $(CURDIR)/.venv/bin:$(PATH)
+
+BUILD := build/dev
+INSTALL := .venv/bin/python -m pip install --progress-bar off --constraint constraints.txt
+BUILD_PACKAGES := torch numpy typer rich scikit-build-core pybind11 cmake ninja
+TEST_PACKAGES := pytest pytest-xdist hypothesis expecttest scipy transformers pillow
+LINT_PACKAGES := ruff mypy clang-format clang-tidy
+
+CPP_FOLDERS := include src python/bindings tests/cpp
+CPP_FILES := $(shell find $(CPP_FOLDERS) -name '*.h' -o -name '*.cpp')
+BUILD_INPUTS := $(CPP_FILES) CMakeLists.txt $(wildcard cmake/* tests/cpp/CMakeLists.txt) pyproject.toml
+
+.PHONY: demo build test lint format clean
+
+demo: build
+	.venv/bin/castwise bench
+
+build: .venv/built
+
+test: build .venv/has-test-packages
+	@echo "==> Building and running the C++ tests"
+	.venv/bin/cmake $(BUILD) -DCASTWISE_TESTS=ON --log-level=WARNING
+	.venv/bin/cmake --build $(BUILD)
+	.venv/bin/ctest --test-dir $(BUILD) --output-on-failure --no-tests=error
+	@echo "==> Running the Python tests"
+	.venv/bin/pytest -q -n $(JOBS) --maxprocesses 4
+
+lint: build .venv/has-test-packages .venv/has-lint-packages
+	@echo "==> Checking the Python code"
+	.venv/bin/ruff check
+	.venv/bin/ruff format --check
+	.venv/bin/mypy
+	@echo "==> Checking the C++ code (several minutes)"
+	@.venv/bin/clang-format --dry-run --Werror $(CPP_FILES)
+	.venv/bin/cmake $(BUILD) -DCASTWISE_TESTS=ON --log-level=WARNING
+	@printf '%s\n' $(filter %.cpp,$(CPP_FILES)) | xargs -t -n 1 -P $(JOBS) .venv/bin/clang-tidy --quiet -p $(BUILD)
+
+format: .venv/has-lint-packages
+	.venv/bin/ruff check --select I --fix
+	.venv/bin/ruff format
+	@.venv/bin/clang-format -i $(CPP_FILES)
+
+clean:
+	rm -rf build .venv/built
+
+.venv/pyvenv.cfg:
+	@echo "==> Creating .venv"
+	$(PYTHON) -m venv .venv
+
+.venv/has-build-packages: PACKAGES := $(BUILD_PACKAGES)
+.venv/has-test-packages: PACKAGES := $(TEST_PACKAGES)
+.venv/has-lint-packages: PACKAGES := $(LINT_PACKAGES)
+.venv/has-%-packages: constraints.txt Makefile | .venv/pyvenv.cfg
+	@echo "==> Installing $(PACKAGES)"
+	$(INSTALL) $(PACKAGES)
+	@touch $@
+
+.venv/built: .venv/has-build-packages $(BUILD_INPUTS)
+	@echo "==> Building castwise (a few minutes the first time)"
+	$(INSTALL) --verbose --no-build-isolation --no-deps --config-settings build-dir=$(BUILD) --editable .
+	@touch $@

@@ -1,0 +1,3 @@
+#pragma once
+
+#define CASTWISE_API __attribute__((visibility("default")))

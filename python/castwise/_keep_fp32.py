@@ -1,0 +1,144 @@
+"""Running chosen submodules in fp32 inside an autocast region."""
+
+import contextlib
+import fnmatch
+import functools
+import itertools
+import re
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils import _pytree as pytree
+
+from castwise._handle import Handle
+
+_NARROW = (torch.float16, torch.bfloat16)
+_TRANSFORMERS_LISTS = ("_keep_in_fp32_modules", "_keep_in_fp32_modules_strict")
+
+
+def keep_fp32(model: nn.Module, patterns: str | Iterable[str] | None = None) -> Handle:
+    """Run the submodules whose names match a glob in fp32, with autocast off inside them.
+
+    Their inputs and any 16-bit weights are widened. By default they are those that a transformers
+    model lists as fp32. Removing the handle gives the weights their dtypes back.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"castwise.keep_fp32: expected an nn.Module; got {type(model).__name__}")
+    chosen = _listed_by_transformers(model) if patterns is None else _matching(model, patterns)
+    undo = contextlib.ExitStack()
+    for item in {id(item): item for item in chosen}.values():
+        if isinstance(item, nn.Module):
+            for module in _callable_parts(item):
+                undo.callback(_Fp32Forward(module).remove)
+        for tensor in _state_of(item):
+            if tensor.dtype in _NARROW:
+                undo.callback(_set_dtype, tensor, tensor.dtype)
+                _set_dtype(tensor, torch.float32)
+    return Handle(undo.close)
+
+
+def _matching(model: nn.Module, patterns: str | Iterable[str]) -> list[nn.Module | torch.Tensor]:
+    modules = dict(model.named_modules(remove_duplicate=False))
+    chosen: list[nn.Module | torch.Tensor] = []
+    for pattern in [patterns] if isinstance(patterns, str) else patterns:
+        names = [name for name in modules if fnmatch.fnmatchcase(name, pattern)]
+        if not names:
+            near = [name for name in modules if pattern.strip("*.") in name] or list(modules)[1:]
+            raise ValueError(
+                f'castwise.keep_fp32: "{pattern}" matches no submodule; '
+                f"the model has {', '.join(near[:5]) or 'none'}{', ...' * (len(near) > 5)}"
+            )
+        chosen += [modules[name] for name in names]
+    return chosen
+
+
+def _listed_by_transformers(model: nn.Module) -> list[nn.Module | torch.Tensor]:
+    """An entry is the end of a name, and may name a parameter rather than a module."""
+    chosen: list[nn.Module | torch.Tensor] = []
+    for owner in model.modules():
+        entries = [entry for name in _TRANSFORMERS_LISTS for entry in getattr(owner, name, 0) or ()]
+        if not entries:
+            continue
+        listed = re.compile("|".join(rf"(?:.*\.)?{fnmatch.translate(entry)}" for entry in entries))
+        named = itertools.chain(
+            owner.named_modules(), owner.named_parameters(), owner.named_buffers()
+        )
+        chosen += [item for name, item in named if listed.match(name)]
+    return chosen
+
+
+def _callable_parts(module: nn.Module) -> Iterator[nn.Module]:
+    """A container such as ModuleList is never called; its children are."""
+    if type(module).forward is not nn.Module.forward or "forward" in vars(module):
+        yield module
+    else:
+        for child in module.children():
+            yield from _callable_parts(child)
+
+
+def _state_of(item: nn.Module | torch.Tensor) -> list[torch.Tensor]:
+    return [item] if isinstance(item, torch.Tensor) else [*item.parameters(), *item.buffers()]
+
+
+def _set_dtype(tensor: torch.Tensor, dtype: torch.dtype) -> None:
+    """In place, so that optimizers and tied modules keep the same tensor."""
+    grad, tensor.grad = tensor.grad, None
+    tensor.data = tensor.data.to(dtype)
+    if grad is not None:
+        tensor.grad = grad.to(dtype)
+
+
+def _widen(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.float() if tensor.dtype in _NARROW else tensor
+
+
+class _Fp32Forward:
+    """Stands in for one module's `forward`. Hooks would not restore autocast after Ctrl-C."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self.module = module
+        self.replaced: Callable[..., Any] | None = vars(module).get("forward")
+        self.active = True
+        module.forward = self
+
+    @property
+    def __wrapped__(self) -> Callable[..., Any]:
+        """Trainers read the signature of `forward` through this."""
+        return self.replaced or functools.partial(type(self.module).forward, self.module)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if not self.active:
+            return self.__wrapped__(*args, **kwargs)
+        leaves = [*pytree.tree_leaves((args, kwargs)), *self.module.parameters()]
+        devices = {leaf.device.type for leaf in leaves if isinstance(leaf, torch.Tensor)}
+        # Only arguments with something to widen are rebuilt: the module may write to a list.
+        widened = [
+            pytree.tree_map_only(torch.Tensor, _widen, value) if _has_narrow(value) else value
+            for value in (*args, *kwargs.values())
+        ]
+        with contextlib.ExitStack() as regions:
+            for device in sorted(devices | {"cpu"}):
+                if device != "meta":
+                    regions.enter_context(torch.autocast(device, enabled=False))
+            return self.__wrapped__(
+                *widened[: len(args)], **dict(zip(kwargs, widened[len(args) :], strict=True))
+            )
+
+    def remove(self) -> None:
+        self.active = False  # Something else may have wrapped this since.
+        forward = vars(self.module).get("forward")
+        while isinstance(forward, _Fp32Forward) and not forward.active:
+            forward = forward.replaced
+        if forward is None:
+            vars(self.module).pop("forward", None)
+        else:
+            self.module.forward = forward
+
+
+def _has_narrow(value: object) -> bool:
+    return any(
+        isinstance(leaf, torch.Tensor) and leaf.dtype in _NARROW
+        for leaf in pytree.tree_leaves(value)
+    )

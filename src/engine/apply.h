@@ -1,0 +1,14 @@
+// The one kernel behind every autocast key.
+#pragma once
+
+#include "dispatch/registration.h"
+#include "engine/cast_plan.h"
+#include "engine/region.h"
+
+namespace castwise::engine {
+
+/// Casts the op's arguments as the plan says, and runs it with this device's autocast off.
+void apply(const CastPlan& plan, AutocastDevice device, const c10::OperatorHandle& op,
+           c10::DispatchKeySet keys, dispatch::Stack& stack);
+
+}  // namespace castwise::engine

@@ -1,0 +1,77 @@
+#include "engine/cached_copy.h"
+
+#include <c10/core/impl/DeviceGuardImplInterface.h>
+#include <torch/csrc/autograd/functions/utils.h>
+#include <torch/csrc/autograd/generated/Functions.h>
+
+#include <cmath>
+
+#include "engine/tensors.h"
+
+namespace castwise::engine {
+namespace {
+
+/// PyTorch's nodes are held by shared_ptr in older releases, and by intrusive_ptr in newer ones.
+template <class Node>
+auto make_node() {
+  using Held = decltype(torch::autograd::Edge::function);
+  if constexpr (std::is_same_v<Held, std::shared_ptr<torch::autograd::Node>>) {
+    return std::make_shared<Node>();
+  } else {
+    return c10::make_intrusive<Node>();
+  }
+}
+
+template <class From, class To>
+bool same_after_cast(const void* weight, const void* copy, int64_t size, int64_t step) {
+  bool match = true;
+  for (int64_t i = 0; i < size; i += step) {
+    From value;  // Mapped weights need not be aligned.
+    std::memcpy(&value, static_cast<const char*>(weight) + i * sizeof(From), sizeof(From));
+    const To cached = static_cast<const To*>(copy)[i];
+    match &= To(value).x == cached.x || (std::isnan(float{value}) && std::isnan(float{cached}));
+  }
+  return match;
+}
+
+}  // namespace
+
+CastKey::CastKey(const at::Tensor& weight, at::ScalarType target)
+    : from(weight.scalar_type()),
+      to(target),
+      offset(weight.storage_offset()),
+      sizes(weight.sizes()),
+      strides(weight.strides()),
+      stream(c10::impl::getDeviceGuardImpl(weight.device().type())->getStream(weight.device())) {}
+
+int64_t version_of(const at::Tensor& weight) {
+  return weight.is_inference() ? 0 : weight._version();
+}
+
+at::Tensor use_of(const at::Tensor& weight, const c10::Storage& copy, at::ScalarType dtype) {
+  at::Tensor use = at::detail::make_tensor<c10::TensorImpl>(
+      c10::Storage(copy), c10::DispatchKeySet(weight.options().computeDispatchKey()),
+      c10::scalarTypeToTypeMeta(dtype));
+  use.unsafeGetTensorImpl()->set_sizes_and_strides(weight.sizes(), weight.strides());
+  if (needs_gradient(weight)) {
+    const auto node = make_node<torch::autograd::generated::ToCopyBackward0>();
+    node->set_next_edges(torch::autograd::collect_next_edges(weight));
+    node->self_options = weight.options();
+    torch::autograd::set_history(use, node);
+  }
+  return use;
+}
+
+bool elements_match(const at::Tensor& weight, const c10::Storage& copy, at::ScalarType dtype,
+                    int64_t count) {
+  const bool to_half = dtype == at::kHalf;
+  const auto compare =
+      weight.scalar_type() == at::kFloat
+          ? (to_half ? same_after_cast<float, at::Half> : same_after_cast<float, at::BFloat16>)
+          : (to_half ? same_after_cast<at::BFloat16, at::Half>
+                     : same_after_cast<at::Half, at::BFloat16>);
+  // An odd step visits different columns of a matrix whose width is a power of two.
+  return compare(weight.const_data_ptr(), copy.data(), weight.numel(), weight.numel() / count | 1);
+}
+
+}  // namespace castwise::engine

@@ -1,0 +1,188 @@
+#include "engine/cast_call.h"
+
+#include <ATen/native/Resize.h>
+
+#include "engine/masks.h"
+#include "engine/region.h"
+#include "engine/tensors.h"
+#include "engine/weight_cache.h"
+
+namespace castwise::engine {
+namespace {
+
+using policy::Role;
+
+constexpr at::ScalarType kNoDtype = at::ScalarType::Undefined;
+
+/// Smaller weights are read faster than they are looked up.
+constexpr int64_t kLeastWorthCaching = 1 << 14;
+
+at::ScalarType wider(at::ScalarType a, at::ScalarType b) {
+  return a == kNoDtype || a == b ? b : at::kFloat;
+}
+
+bool belongs_to_norm(Role role) {
+  return role == Role::kNormParameter || role == Role::kNormStatistic;
+}
+
+bool is_sparse(const at::Tensor& tensor) {
+  return tensor.key_set().has_any(
+      c10::DispatchKeySet({c10::DispatchKey::Sparse, c10::DispatchKey::SparseCsr}));
+}
+
+/// The dtypes of the castable tensors of a call.
+struct Survey {
+  at::ScalarType first = kNoDtype;
+  at::ScalarType widest = kNoDtype;
+  at::ScalarType widest_written = kNoDtype;
+  bool writes_other_dtype = false;
+  bool has_sparse = false;
+  bool has_narrow_norm_parameter = false;
+};
+
+at::ScalarType choose_dtype(const CastPlan& plan, const Survey& survey, c10::DeviceType device) {
+  switch (plan.rule) {
+    case Rule::kLower:
+      // Sparse products lack 16-bit kernels, or sum in 16 bits.
+      return survey.has_sparse ? at::kFloat : region_dtype(device);
+    case Rule::kFp32:
+      return plan.input_may_stay && !survey.has_narrow_norm_parameter ? kNoDtype : at::kFloat;
+    case Rule::kWidest:
+      return survey.has_sparse ? at::kFloat : survey.widest;
+    case Rule::kFollow:
+      if (survey.widest_written != kNoDtype) return survey.widest_written;
+      return survey.writes_other_dtype ? survey.widest : survey.first;
+    case Rule::kKeep:
+      break;
+  }
+  return kNoDtype;
+}
+
+}  // namespace
+
+CastCall::CastCall(const CastPlan& plan, c10::DeviceType device, std::span<c10::IValue> args)
+    : plan_(plan), device_(device), args_(args) {}
+
+at::Tensor CastCall::try_directly() {
+  if (plan_.direct == nullptr || device_ != at::kCPU) return {};
+  const at::ScalarType dtype = region_dtype(device_);
+  if (!can_read_directly(args_, dtype)) return {};
+  for (const PlannedArgument& argument : plan_.tensors) {
+    replace_tensors(args_[argument.index], [&](const at::Tensor& tensor, size_t /*index*/) {
+      const bool cached = tensor.defined() && tensor.scalar_type() != dtype &&
+                          tensor.numel() >= kLeastWorthCaching &&
+                          weight_cache::accepts(tensor, argument.named_weight);
+      return cached ? weight_cache::cast(tensor, dtype, /*can_read_directly=*/true) : at::Tensor{};
+    });
+  }
+  const c10::impl::ExcludeDispatchKeyGuard below_autograd(
+      c10::autograd_dispatch_keyset_with_ADInplaceOrView);
+  return plan_.direct(args_, dtype);
+}
+
+void CastCall::choose_dtypes() {
+  c10::SmallVector<Survey, 1> surveys(1);
+  for (const PlannedArgument& argument : plan_.tensors) {
+    if (plan_.foreach && !args_[argument.index].isList()) continue;
+    for_each_tensor(args_[argument.index], [&](const at::Tensor& tensor, size_t index) {
+      if (!plan_.foreach) index = 0;
+      if (index >= surveys.size()) surveys.resize(index + 1);
+      Survey& survey = surveys[index];
+      if (!is_castable(tensor, device_)) {
+        survey.writes_other_dtype |= argument.written && tensor.defined();
+        return;
+      }
+      const at::ScalarType dtype = tensor.scalar_type();
+      if (belongs_to_norm(argument.role)) {
+        survey.has_narrow_norm_parameter |= dtype != at::kFloat;
+        return;
+      }
+      if (survey.first == kNoDtype) survey.first = dtype;
+      if (argument.written) survey.widest_written = wider(survey.widest_written, dtype);
+      survey.widest = wider(survey.widest, dtype);
+      survey.has_sparse |= plan_.copies_back && is_sparse(tensor);
+    });
+  }
+  for (const Survey& survey : surveys) dtypes_.push_back(choose_dtype(plan_, survey, device_));
+}
+
+at::ScalarType CastCall::dtype_for(const PlannedArgument& argument, size_t index) const {
+  if (belongs_to_norm(argument.role)) return at::kFloat;
+  if (plan_.foreach) return args_[argument.index].isList() ? dtypes_[index] : kNoDtype;
+  const bool takes_fp32_mask = argument.role == Role::kAttentionMask && device_ == at::kCPU;
+  if (takes_fp32_mask && args_[argument.index].toTensor().scalar_type() != dtypes_[0]) {
+    return at::kFloat;
+  }
+  return dtypes_[0];
+}
+
+/// Asks a reduction for an fp32 result, which needs no copy of its input.
+bool CastCall::set_dtype_argument() {
+  if (plan_.rule != Rule::kFp32 || !plan_.dtype_argument || plan_.tensors.size() != 1) return false;
+  const c10::IValue& input = args_[plan_.tensors[0].index];
+  if (!input.isTensor() || !is_castable(input.toTensor(), device_)) return false;
+  const at::Tensor& tensor = input.toTensor();
+  if (!is_16_bit(tensor.scalar_type()) || tensor.is_nested() || is_sparse(tensor)) return false;
+  args_[*plan_.dtype_argument] = at::kFloat;
+  return true;
+}
+
+void CastCall::cast_arguments() {
+  if (set_dtype_argument()) return;
+  choose_dtypes();
+  for (const PlannedArgument& argument : plan_.tensors) {
+    replace_tensors(args_[argument.index], [&](const at::Tensor& tensor, size_t index) {
+      if (!is_castable(tensor, device_)) return at::Tensor{};
+      const at::ScalarType dtype = dtype_for(argument, index);
+      if (dtype == kNoDtype || dtype == tensor.scalar_type()) return at::Tensor{};
+      return cast(tensor, argument, dtype);
+    });
+  }
+}
+
+at::Tensor CastCall::cast(const at::Tensor& tensor, const PlannedArgument& argument,
+                          at::ScalarType dtype) {
+  if (argument.written) {
+    if (!plan_.copies_back || dtype != at::kFloat) return {};
+    return stand_ins_.emplace_back(Cast{tensor, tensor.to(dtype)}).copy;
+  }
+  if (!is_16_bit(dtype)) return tensor.to(dtype);
+  if (argument.role == Role::kAddedMask || argument.role == Role::kAttentionMask) {
+    return narrow_added_mask(tensor, dtype);
+  }
+  if (plan_.rule == Rule::kLower && weight_cache::accepts(tensor, argument.named_weight)) {
+    const at::Tensor copy = weight_cache::cast(tensor, dtype, /*can_read_directly=*/false);
+    return cached_.emplace_back(Cast{tensor, copy}).copy;
+  }
+  // Self-attention is told by its three inputs being one tensor. With gradients, each use needs its
+  // own cast, so that they add up in fp32.
+  if (needs_gradient(tensor) || !args_[argument.index].isTensor()) return tensor.to(dtype);
+  for (const Cast& earlier : fresh_) {
+    if (earlier.original.is_same(tensor)) return earlier.copy;
+  }
+  return fresh_.emplace_back(Cast{tensor, tensor.to(dtype)}).copy;
+}
+
+void CastCall::settle(std::span<c10::IValue> results) {
+  for (const Cast& stand_in : stand_ins_) {
+    at::native::resize_output_symint(stand_in.original, stand_in.copy.sym_sizes());
+    stand_in.original.copy_(stand_in.copy);
+  }
+  if (stand_ins_.empty() && cached_.empty()) return;
+  for (c10::IValue& result : results) {
+    replace_tensors(result, [&](const at::Tensor& tensor, size_t /*index*/) {
+      for (const Cast& stand_in : stand_ins_) {
+        if (tensor.is_same(stand_in.copy)) return stand_in.original;
+      }
+      // A view of a shared copy, as einsum("ij->ji", weight) gives, could be written to.
+      for (const Cast& cached : cached_) {
+        if (tensor.defined() && tensor.has_storage() && tensor.is_alias_of(cached.copy)) {
+          return tensor.clone();
+        }
+      }
+      return at::Tensor{};
+    });
+  }
+}
+
+}  // namespace castwise::engine

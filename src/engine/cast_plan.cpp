@@ -1,0 +1,78 @@
+#include "engine/cast_plan.h"
+
+#include <ATen/core/jit_type.h>
+
+#include <algorithm>
+
+namespace castwise::engine {
+namespace {
+
+using policy::Role;
+
+bool holds_tensors(const c10::Type& type) {
+  return type.kind() == c10::TensorType::Kind ||
+         std::ranges::any_of(type.containedTypes(),
+                             [](const c10::TypePtr& inner) { return holds_tensors(*inner); });
+}
+
+bool is_written(const c10::Argument& argument) {
+  const c10::AliasInfo* alias = argument.alias_info();
+  return alias != nullptr && (alias->isWrite() || std::ranges::any_of(alias->containedTypes(),
+                                                                      &c10::AliasInfo::isWrite));
+}
+
+bool is_dtype(const c10::Argument& argument) {
+  c10::TypePtr type = argument.real_type();
+  if (const auto optional = type->cast<c10::OptionalType>()) type = optional->getElementType();
+  return argument.name() == "dtype" && type->kind() == c10::ScalarTypeType::Kind;
+}
+
+bool names_weight(const std::string& name) {
+  return name.ends_with("weight") || name.starts_with("w_") || name == "params";
+}
+
+}  // namespace
+
+std::string_view aten_name(const c10::FunctionSchema& schema) {
+  constexpr std::string_view kPrefix = "aten::";
+  const std::string_view name = schema.name();
+  return name.starts_with(kPrefix) ? name.substr(kPrefix.size()) : std::string_view{};
+}
+
+policy::Form form_of(const c10::FunctionSchema& schema) {
+  if (std::ranges::any_of(schema.arguments(), &c10::Argument::is_out)) return policy::Form::kOut;
+  return schema.name().ends_with('_') ? policy::Form::kInPlace : policy::Form::kReturns;
+}
+
+bool holds_tensors(const c10::Argument& argument) { return holds_tensors(*argument.type()); }
+
+CastPlan::CastPlan(const c10::FunctionSchema& schema, const policy::Policy& policy)
+    : rule(policy.rule),
+      argument_count(schema.arguments().size()),
+      result_count(schema.returns().size()) {
+  const std::string_view name = aten_name(schema);
+  foreach
+    = policy::is_foreach(name);
+  copies_back = !name.empty();
+  if (policy.built_in) quirk = policy::quirk_of(name);
+  if (rule == Rule::kLower && policy.args.empty() && schema.overload_name().empty()) {
+    direct = find_direct_op(name);
+  }
+
+  for (size_t index = 0; index < argument_count; ++index) {
+    const c10::Argument& argument = schema.arguments()[index];
+    const Role role = policy::role_of(name, argument.name());
+    const bool written = is_written(argument) || role == Role::kNormStatistic;
+    const bool chosen = policy.args.empty()
+                            ? role != Role::kUntouched
+                            : std::ranges::find(policy.args, argument.name()) != policy.args.end();
+    if (is_dtype(argument)) dtype_argument = index;
+    if (role == Role::kFill) fills.push_back(index);
+    if (role == Role::kNormParameter) input_may_stay = policy.built_in;
+    if (holds_tensors(argument) && (chosen || written)) {
+      tensors.push_back({index, role, written, names_weight(argument.name())});
+    }
+  }
+}
+
+}  // namespace castwise::engine

@@ -1,0 +1,23 @@
+// Products that read fp32 operands directly, rounding them on the way in, instead of casting first.
+#pragma once
+
+#include <ATen/core/ivalue.h>
+
+#include <span>
+
+namespace castwise::engine {
+
+/// Returns, bit for bit, what the op gives on arguments cast to `dtype`; or an undefined tensor to
+/// decline the call.
+using DirectOp = at::Tensor (*)(std::span<const c10::IValue> args, at::ScalarType dtype);
+
+/// Null for an ATen op that has no such form.
+DirectOp find_direct_op(std::string_view name);
+
+/// Whether nothing would miss the casts: no gradient is needed, and nothing watches the dispatcher.
+bool can_read_directly(std::span<const c10::IValue> args, at::ScalarType dtype);
+
+/// The bits match only while castwise's kernels serve the ops too.
+void allow_direct_reads(bool allowed);
+
+}  // namespace castwise::engine

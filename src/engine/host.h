@@ -1,0 +1,19 @@
+// What only the Python bindings can tell the engine. Without them, both answers are "no".
+#pragma once
+
+#include <c10/core/TensorImpl.h>
+
+#include "castwise/export.h"
+
+namespace castwise::engine {
+
+struct Host {
+  /// Whether the tensor is an nn.Parameter. Called without the GIL.
+  bool (*is_parameter)(const c10::TensorImpl&) = [](const c10::TensorImpl&) { return false; };
+  /// The deleter of a slice of another storage, whose context is that storage.
+  c10::DeleterFnPtr storage_slice_deleter = nullptr;
+};
+
+CASTWISE_API Host& host();
+
+}  // namespace castwise::engine

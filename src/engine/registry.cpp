@@ -1,0 +1,209 @@
+// Which ops are hooked, and with which plan: the table's while installed, under any override.
+#include "engine/registry.h"
+
+#include <c10/util/hash.h>
+
+#include <algorithm>
+#include <map>
+
+#include "cpu/ops/ops.h"
+#include "engine/hook.h"
+#include "engine/op_names.h"
+#include "engine/region.h"
+#include "engine/weight_cache.h"
+#include "rules_hash.h"
+
+namespace castwise {
+namespace engine {
+namespace {
+
+using policy::Policy;
+
+std::optional<Rule> table_rule(const c10::FunctionSchema& schema) {
+  return policy::table_rule(aten_name(schema), schema.overload_name(), form_of(schema));
+}
+
+bool has_stock_policy(const c10::OperatorHandle& op) {
+  return !aten_name(op.schema()).empty() &&
+         std::ranges::any_of(autocast_devices(), [&](AutocastDevice device) {
+           return op.hasKernelForDispatchKey(device.key);
+         });
+}
+
+/// A lazy clone uses the same mark on a storage as the weight cache, so ours must go first.
+dispatch::Registration guard_lazy_clone() {
+  constexpr auto kKey = c10::DispatchKey::BackendSelect;
+  return {c10::Dispatcher::singleton().findSchemaOrThrow("aten::_lazy_clone", ""), kKey,
+          [](const c10::OperatorHandle& op, c10::DispatchKeySet keys, dispatch::Stack& stack) {
+            const at::Tensor& source = stack.back().toTensor();
+            if (source.has_storage()) weight_cache::forget(source.storage());
+            dispatch::fall_through(op, kKey, keys, stack);
+          }};
+}
+
+class Registry {
+ public:
+  void install() {
+    if (installed_) return;
+    installed_ = true;
+    cpu_kernels_ = cpu::register_kernels();
+    allow_direct_reads(true);
+    for (const c10::OperatorHandle& op : all_ops()) {
+      const std::optional<Rule> rule = table_rule(op.schema());
+      const bool does_something =
+          rule && (rule != Rule::kKeep || !CastPlan(op.schema(), {}).fills.empty());
+      if (does_something || has_stock_policy(op)) hook(op);
+    }
+    for (auto& [name, entry] : entries_) refresh(entry);
+  }
+
+  void uninstall() {
+    installed_ = false;
+    allow_direct_reads(false);
+    cpu_kernels_.clear();
+    std::erase_if(entries_, [](const auto& item) { return item.second.overrides.empty(); });
+    weight_cache::clear();
+    if (entries_.empty()) lazy_clone_guard_.reset();
+  }
+
+  bool is_installed() const { return installed_; }
+
+  uint64_t add_override(const std::vector<c10::OperatorHandle>& overloads, const Policy& policy) {
+    ++last_id_;
+    for (const c10::OperatorHandle& op : overloads) {
+      Entry& entry = hook(op);
+      entry.overrides[last_id_] = policy;
+      refresh(entry);
+    }
+    return last_id_;
+  }
+
+  /// The hooks stay, so that this is safe while other threads run the op.
+  void remove_override(uint64_t id) {
+    for (auto& [name, entry] : entries_) {
+      if (entry.overrides.erase(id) != 0) refresh(entry);
+    }
+  }
+
+  const Policy* override_of(const c10::OperatorHandle& op) const {
+    const auto found = entries_.find(c10::toString(op.operator_name()));
+    return found == entries_.end() ? nullptr : found->second.latest();
+  }
+
+  std::string describe() const {
+    std::string text = installed_ ? "table " CASTWISE_RULES_HASH "\n" : "";
+    for (const auto& [name, entry] : entries_) {
+      if (const Policy* policy = entry.latest()) {
+        text +=
+            c10::str(name, ' ', to_string(policy->rule), ' ', c10::Join(",", policy->args), '\n');
+      }
+    }
+    return text;
+  }
+
+ private:
+  struct Entry {
+    explicit Entry(const c10::OperatorHandle& given) : op(given), hook(given) {}
+
+    const Policy* latest() const {
+      return overrides.empty() ? nullptr : &overrides.rbegin()->second;
+    }
+
+    c10::OperatorHandle op;  // Stays valid, even without a schema, while the hook is registered.
+    Hook hook;
+    std::map<uint64_t, Policy> overrides;
+  };
+
+  Entry& hook(const c10::OperatorHandle& op) {
+    if (!lazy_clone_guard_) lazy_clone_guard_ = guard_lazy_clone();
+    return entries_.try_emplace(c10::toString(op.operator_name()), op).first->second;
+  }
+
+  void refresh(Entry& entry) const {
+    std::shared_ptr<const CastPlan> plan;
+    if (entry.op.hasSchema()) {
+      const c10::FunctionSchema& schema = entry.op.schema();
+      if (const Policy* policy = entry.latest()) {
+        plan = std::make_shared<CastPlan>(schema, *policy);
+      } else if (installed_ && !aten_name(schema).empty()) {
+        plan = std::make_shared<CastPlan>(schema, Policy{table_rule(schema).value_or(Rule::kKeep)});
+      }
+    }
+    entry.hook.set_plan(std::move(plan));
+  }
+
+  bool installed_ = false;
+  uint64_t last_id_ = 0;
+  std::map<std::string, Entry> entries_;
+  std::vector<dispatch::Registration> cpu_kernels_;
+  std::optional<dispatch::Registration> lazy_clone_guard_;
+};
+
+/// Holds the registry's mutex for one expression.
+class LockedRegistry {
+ public:
+  Registry* operator->() const {
+    static auto* registry = new Registry;  // Never destroyed: threads may run ops during exit.
+    return registry;
+  }
+
+ private:
+  static inline std::mutex mutex;
+  std::scoped_lock<std::mutex> lock_{mutex};
+};
+
+std::optional<RuleInForce> decided_rule(const c10::OperatorHandle& op) {
+  const LockedRegistry registry;
+  const std::string name = c10::toString(op.operator_name());
+  if (const Policy* policy = registry->override_of(op)) {
+    return RuleInForce{name, policy->rule, policy->args, true};
+  }
+  if (const auto rule = table_rule(op.schema())) return RuleInForce{name, *rule, {}, false};
+  return std::nullopt;
+}
+
+}  // namespace
+
+std::vector<RuleInForce> list_rules() {
+  std::vector<RuleInForce> rules;
+  for (const c10::OperatorHandle& op : all_ops()) {
+    if (auto decided = decided_rule(op)) rules.push_back(std::move(*decided));
+  }
+  return rules;
+}
+
+std::string fingerprint() {
+  const std::string description = LockedRegistry()->describe();
+  return description.empty() ? "" : c10::sha1(description).str();
+}
+
+}  // namespace engine
+
+void install() { engine::LockedRegistry()->install(); }
+
+void uninstall() { engine::LockedRegistry()->uninstall(); }
+
+bool is_installed() { return engine::LockedRegistry()->is_installed(); }
+
+void RuleHandle::remove() const { engine::LockedRegistry()->remove_override(id_); }
+
+RuleHandle register_rule(std::string_view op, Rule rule, const std::vector<std::string>& args) {
+  const auto overloads = engine::find_overloads("castwise.register", op);
+  engine::check_arguments("castwise.register", overloads, args);
+  return RuleHandle(engine::LockedRegistry()->add_override(overloads, {rule, args, false}));
+}
+
+RuleHandle register_rule(std::string_view op, std::string_view rule,
+                         const std::vector<std::string>& args) {
+  const std::optional<Rule> parsed = policy::parse_rule(rule);
+  TORCH_CHECK_VALUE(parsed, "castwise.register: there is no rule \"", rule, "\"; the rules are ",
+                    policy::rule_names());
+  return register_rule(op, *parsed, args);
+}
+
+Rule rule(std::string_view op) {
+  const auto decided = engine::decided_rule(engine::find_overloads("castwise.rule", op).front());
+  return decided ? decided->rule : Rule::kKeep;
+}
+
+}  // namespace castwise

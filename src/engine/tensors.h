@@ -1,0 +1,66 @@
+// Questions about tensors, and about the values on a dispatcher stack that hold them.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+#include <ATen/core/ivalue.h>
+#include <c10/core/GradMode.h>
+
+namespace castwise::engine {
+
+inline bool is_16_bit(at::ScalarType dtype) { return dtype == at::kBFloat16 || dtype == at::kHalf; }
+
+/// fp64, integer, complex and 8-bit tensors are never cast, nor are those of another device.
+inline bool is_castable(const at::Tensor& tensor, c10::DeviceType device) {
+  if (!tensor.defined()) return false;
+  const at::ScalarType dtype = tensor.scalar_type();
+  if (dtype != at::kFloat && !is_16_bit(dtype)) return false;
+  // XLA's GPUs share CUDA's autocast key.
+  return tensor.device().type() == device || (device == at::kCUDA && tensor.is_xla());
+}
+
+/// A dense block of memory: no subclass, wrapper, forward gradient, lazy negation or gap.
+inline bool is_plain(const at::Tensor& tensor) {
+  const c10::DispatchKeySet keys = tensor.key_set() -
+                                   c10::autograd_dispatch_keyset_with_ADInplaceOrView -
+                                   c10::autocast_dispatch_keyset;
+  return keys.highestFunctionalityKey() == c10::DispatchKey::Dense && tensor.has_storage() &&
+         tensor.is_non_overlapping_and_dense() && !tensor._fw_grad(0).defined();
+}
+
+inline bool needs_gradient(const at::Tensor& tensor) {
+  return tensor.requires_grad() && c10::GradMode::is_enabled();
+}
+
+/// Calls visit(tensor, index in its list) for the tensor or tensors in a value.
+template <class Visit>
+void for_each_tensor(const c10::IValue& value, const Visit& visit) {
+  if (value.isTensor()) return visit(value.toTensor(), size_t{0});
+  if (!value.isList()) return;
+  size_t index = 0;
+  for (const c10::IValue& item : value.toListRef()) {
+    if (item.isTensor()) visit(item.toTensor(), index);
+    ++index;
+  }
+}
+
+/// Replaces each tensor for which replace(tensor, index) returns a defined one. A list is copied
+/// first, because it may be the caller's.
+template <class Replace>
+void replace_tensors(c10::IValue& value, const Replace& replace) {
+  std::optional<c10::impl::GenericList> list;
+  at::Tensor single;
+  for_each_tensor(value, [&](const at::Tensor& tensor, size_t index) {
+    at::Tensor replacement = replace(tensor, index);
+    if (!replacement.defined()) return;
+    if (value.isTensor()) {
+      single = std::move(replacement);
+      return;
+    }
+    if (!list) list = value.toList().copy();
+    list->set(index, std::move(replacement));
+  });
+  if (single.defined()) value = std::move(single);
+  if (list) value = std::move(*list);
+}
+
+}  // namespace castwise::engine

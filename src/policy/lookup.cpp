@@ -1,0 +1,73 @@
+#include <algorithm>
+#include <sstream>
+#include <unordered_map>
+
+#include "policy/table.h"
+
+namespace castwise::policy {
+namespace {
+
+constexpr std::string_view kForeach = "_foreach_";
+
+std::vector<std::string> words(std::string_view text) {
+  std::istringstream stream{std::string(text)};
+  std::vector<std::string> found;
+  for (std::string word; stream >> word;) found.push_back(word);
+  return found;
+}
+
+struct Entry {
+  const Group* group = nullptr;
+  std::unordered_map<std::string, Role> roles;
+};
+
+const Entry* find_entry(std::string_view op) {
+  static const auto entries = [] {
+    std::unordered_map<std::string, Entry> all;
+    for (const Group& group : kGroups) {
+      for (const std::string& name : words(group.ops)) all[name].group = &group;
+    }
+    for (const Roles& roles : kRoles) {
+      for (const std::string& name : words(roles.ops)) {
+        for (const std::string& argument : words(roles.arguments)) {
+          all[name].roles[argument] = roles.role;
+        }
+      }
+    }
+    return all;
+  }();
+  if (is_foreach(op)) op.remove_prefix(kForeach.size());
+  if (op.ends_with('_')) op.remove_suffix(1);
+  const auto found = entries.find(std::string(op));
+  return found == entries.end() ? nullptr : &found->second;
+}
+
+}  // namespace
+
+bool is_foreach(std::string_view op) { return op.starts_with(kForeach); }
+
+std::optional<Rule> table_rule(std::string_view op, std::string_view overload, Form form) {
+  const Entry* entry = find_entry(op);
+  if (entry == nullptr) return std::nullopt;
+  if (entry->group == nullptr) return Rule::kKeep;
+  // These overloads exist to put the sums of 16-bit operands into a wider tensor.
+  if (overload == "dtype_out" && entry->group->returns == Rule::kLower) return Rule::kLower;
+  if (form == Form::kReturns) return entry->group->returns;
+  return form == Form::kInPlace ? entry->group->in_place : entry->group->out;
+}
+
+Role role_of(std::string_view op, std::string_view argument) {
+  const Entry* entry = find_entry(op);
+  if (entry == nullptr) return Role::kValue;
+  const auto found = entry->roles.find(std::string(argument));
+  return found == entry->roles.end() ? Role::kValue : found->second;
+}
+
+Quirk quirk_of(std::string_view op) {
+  if (op == "binary_cross_entropy") return Quirk::kRefusedOnAccelerators;
+  if (op == "_native_multi_head_attention") return Quirk::kFp32AttentionWeights;
+  if (op == "_transformer_encoder_layer_fwd") return Quirk::kUnfusedEncoderLayer;
+  return Quirk::kNone;
+}
+
+}  // namespace castwise::policy

@@ -1,0 +1,137 @@
+// The one table of rules, for every device. An op that the installed PyTorch lacks is skipped.
+//
+// A name covers every overload of the op, its in-place form `name_`, and `_foreach_name`.
+#pragma once
+
+#include <array>
+#include <string_view>
+
+#include "policy/policy.h"
+
+namespace castwise::policy {
+
+struct Group {
+  Rule returns;
+  Rule in_place;
+  Rule out;
+  std::string_view ops;
+};
+
+inline constexpr std::array kGroups{
+    // The heavy ops, which sum in fp32 and gain the most from 16-bit operands.
+    Group{Rule::kLower, Rule::kFollow, Rule::kFollow, R"(
+      mm bmm mv addmm addbmm baddbmm addmv addr matmul linear einsum chain_matmul linalg_multi_dot
+      linalg_vecdot _addmm_activation _grouped_mm prelu
+
+      convolution _convolution _convolution_mode conv1d conv2d conv3d conv_tbc conv_transpose1d
+      conv_transpose2d conv_transpose3d cudnn_convolution cudnn_convolution_transpose
+      _mps_convolution
+
+      scaled_dot_product_attention _scaled_dot_product_flash_attention
+      _scaled_dot_product_flash_attention_for_cpu _scaled_dot_product_efficient_attention
+      _scaled_dot_product_cudnn_attention _native_multi_head_attention
+      _transformer_encoder_layer_fwd
+
+      lstm gru rnn_tanh rnn_relu lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell
+      _thnn_fused_lstm_cell _thnn_fused_gru_cell _cudnn_rnn _lstm_mps mkldnn_rnn_layer
+    )"},
+
+    // Ops whose results need the range or the precision of fp32. In place there is none to gain.
+    Group{Rule::kFp32, Rule::kKeep, Rule::kFp32, R"(
+      acos asin cosh sinh tan erfinv exp exp2 expm1 log log10 log1p log2 pow reciprocal rsqrt
+      softplus special_exp2
+
+      softmax log_softmax logsumexp logcumsumexp sum nansum prod cumsum cumprod trace
+      var var_mean std std_mean
+
+      layer_norm native_layer_norm group_norm native_group_norm rms_norm _fused_rms_norm
+      batch_norm native_batch_norm _native_batch_norm_legit _native_batch_norm_legit_no_training
+      _batch_norm_with_update _batch_norm_no_update _batch_norm_impl_index instance_norm
+      norm frobenius_norm nuclear_norm linalg_norm linalg_vector_norm linalg_matrix_norm renorm
+      dist cosine_similarity
+
+      binary_cross_entropy binary_cross_entropy_with_logits cosine_embedding_loss
+      cross_entropy_loss hinge_embedding_loss huber_loss kl_div l1_loss margin_ranking_loss mse_loss
+      multi_margin_loss multilabel_margin_loss multilabel_margin_loss_forward nll_loss nll_loss2d
+      nll_loss_forward nll_loss2d_forward poisson_nll_loss smooth_l1_loss soft_margin_loss
+      triplet_margin_loss ctc_loss _ctc_loss
+
+      upsample_nearest1d upsample_nearest2d upsample_nearest3d _upsample_nearest_exact1d
+      _upsample_nearest_exact2d _upsample_nearest_exact3d upsample_linear1d upsample_bilinear2d
+      _upsample_bilinear2d_aa upsample_bicubic2d _upsample_bicubic2d_aa upsample_trilinear3d
+      affine_grid_generator avg_pool3d reflection_pad1d
+    )"},
+
+    // Ops that lack a 16-bit kernel on some device, or are built on matmuls that must not be
+    // lowered.
+    Group{Rule::kFp32, Rule::kFp32, Rule::kFp32, R"(
+      cholesky cholesky_inverse cholesky_solve geqrf inverse logdet lu_solve lu_unpack orgqr ormqr
+      pinverse qr svd triangular_solve _lu_with_info
+      linalg_cholesky linalg_cholesky_ex linalg_cond linalg_det _linalg_det linalg_eig linalg_eigh
+      _linalg_eigh linalg_eigvals linalg_eigvalsh linalg_householder_product linalg_inv
+      linalg_inv_ex linalg_ldl_factor linalg_ldl_factor_ex linalg_ldl_solve linalg_lstsq linalg_lu
+      linalg_lu_factor linalg_lu_factor_ex linalg_lu_solve linalg_matrix_exp linalg_matrix_power
+      linalg_matrix_rank linalg_matrix_sqrth linalg_pinv linalg_qr linalg_slogdet _linalg_slogdet
+      linalg_solve linalg_solve_ex _linalg_solve_ex linalg_solve_triangular linalg_svd _linalg_svd
+      linalg_svdvals linalg_tensorinv linalg_tensorsolve linalg_vander
+
+      fft_fft fft_fft2 fft_fftn fft_ifft fft_ifft2 fft_ifftn fft_rfft fft_rfft2 fft_rfftn fft_irfft
+      fft_irfft2 fft_irfftn fft_hfft fft_hfft2 fft_hfftn fft_ihfft fft_ihfft2 fft_ihfftn _fft_r2c
+      stft istft complex polar view_as_complex
+
+      cdist _cdist_forward pdist _pdist_forward quantile nanquantile
+      fake_quantize_per_tensor_affine _grid_sampler_2d_cpu_fallback
+    )"},
+
+    // Ops that insist on one dtype.
+    Group{Rule::kWidest, Rule::kFollow, Rule::kFollow, R"(
+      dot vdot tensordot bilinear cross linalg_cross lerp
+      grid_sampler grid_sampler_2d grid_sampler_3d
+      index_put _index_put_impl index_add index_copy index_reduce put masked_scatter
+      scatter scatter_add scatter_reduce
+      isclose allclose
+    )"},
+
+    // Ops that promote by themselves, except past a tensor without dimensions.
+    Group{Rule::kWidest, Rule::kKeep, Rule::kKeep, "addcdiv addcmul atan2"},
+
+    // Ops that PyTorch casts on some device, and that need no cast.
+    Group{Rule::kKeep, Rule::kKeep, Rule::kKeep, R"(
+      cat stack adaptive_avg_pool3d adaptive_max_pool3d max_pool3d max_unpool2d max_unpool3d
+      fractional_max_pool2d fractional_max_pool3d reflection_pad2d replication_pad1d
+      replication_pad2d replication_pad3d
+    )"},
+};
+
+struct Roles {
+  Role role;
+  std::string_view arguments;
+  std::string_view ops;
+};
+
+inline constexpr std::string_view kRunningNorms = R"(
+  batch_norm native_batch_norm _native_batch_norm_legit _native_batch_norm_legit_no_training
+  _batch_norm_with_update _batch_norm_no_update _batch_norm_impl_index instance_norm
+)";
+
+inline constexpr std::array kRoles{
+    Roles{Role::kFill, "value", "masked_fill index_fill fill scatter pad constant_pad_nd"},
+    Roles{Role::kFill, "values", "index_put _index_put_impl"},
+    Roles{Role::kFill, "fill_value", "full_like new_full"},
+    Roles{Role::kFill, "self other", "where"},
+    Roles{Role::kFill, "min max", "clamp clamp_min clamp_max"},
+    Roles{Role::kFill, "min_val max_val", "hardtanh"},
+    Roles{Role::kFill, "threshold value", "threshold"},
+    Roles{Role::kFill, "nan posinf neginf", "nan_to_num"},
+    Roles{Role::kAddedMask, "self", "baddbmm"},
+    Roles{Role::kAttentionMask, "attn_mask attn_bias", R"(
+      scaled_dot_product_attention _scaled_dot_product_flash_attention_for_cpu
+      _scaled_dot_product_efficient_attention _scaled_dot_product_cudnn_attention
+    )"},
+    // This kernel reads its mask as booleans.
+    Roles{Role::kUntouched, "mask", "_native_multi_head_attention"},
+    Roles{Role::kNormParameter, "weight bias", kRunningNorms},
+    Roles{Role::kNormStatistic, "running_mean running_var", kRunningNorms},
+};
+
+}  // namespace castwise::policy
