@@ -1,5 +1,6 @@
 """Installing the engine, and giving ops rules."""
 
+import importlib.util
 from collections.abc import Iterable
 
 import torch
@@ -8,12 +9,17 @@ from castwise._compile import invalidating_compiled_code
 from castwise._handle import Handle
 from castwise._native import native
 
+_LAZY_OPS = "torch.nn.modules.linear_cross_entropy"
+
 
 def install() -> None:
     """Replace the engine behind `torch.autocast`, for the whole process.
 
     Like any `torch.library` registration, it must not run while other threads run ops.
     """
+    # PyTorch defines these ops on first use, and the table can hook only those that exist.
+    if importlib.util.find_spec(_LAZY_OPS):
+        importlib.import_module(_LAZY_OPS)
     with invalidating_compiled_code():
         native.install()
 

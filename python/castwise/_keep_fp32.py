@@ -118,13 +118,11 @@ class _Fp32Forward:
             pytree.tree_map_only(torch.Tensor, _widen, value) if _has_narrow(value) else value
             for value in (*args, *kwargs.values())
         ]
-        with contextlib.ExitStack() as regions:
-            for device in sorted(devices | {"cpu"}):
-                if device != "meta":
-                    regions.enter_context(torch.autocast(device, enabled=False))
-            return self.__wrapped__(
-                *widened[: len(args)], **dict(zip(kwargs, widened[len(args) :], strict=True))
-            )
+        named = dict(zip(kwargs, widened[len(args) :], strict=True))
+        return _without_autocast(
+            sorted((devices | {"cpu"}) - {"meta"}),
+            lambda: self.__wrapped__(*widened[: len(args)], **named),
+        )
 
     def remove(self) -> None:
         self.active = False  # Something else may have wrapped this since.
@@ -142,3 +140,11 @@ def _has_narrow(value: object) -> bool:
         isinstance(leaf, torch.Tensor) and leaf.dtype in _NARROW
         for leaf in pytree.tree_leaves(value)
     )
+
+
+def _without_autocast(devices: list[str], run: Callable[[], Any]) -> Any:
+    """By recursion, because torch.compile cannot trace autocast on an ExitStack."""
+    if not devices:
+        return run()
+    with torch.autocast(devices[0], enabled=False):
+        return _without_autocast(devices[1:], run)

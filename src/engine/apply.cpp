@@ -27,6 +27,13 @@ void saturate_fills(const CastPlan& plan, c10::DeviceType device, std::span<c10:
   for (const size_t index : plan.fills) saturate_fill(args[index], *dtype);
 }
 
+/// An explicit dtype wins, unless it is the rule's own.
+bool chooses_own_dtype(const CastPlan& plan, std::span<const c10::IValue> args) {
+  if (plan.widening_flag) return args[*plan.widening_flag].toBool();
+  if (!plan.dtype_argument || args[*plan.dtype_argument].isNone()) return false;
+  return plan.rule != Rule::kFp32 || args[*plan.dtype_argument].toScalarType() != at::kFloat;
+}
+
 void refuse_on_accelerators(c10::DeviceType device) {
   TORCH_CHECK(
       device != at::kCUDA && device != at::kXPU && device != at::kMTIA && device != at::kMAIA,
@@ -52,12 +59,12 @@ void apply(const CastPlan& plan, AutocastDevice device, const c10::OperatorHandl
   }
   if (plan.rule == Rule::kKeep) return dispatch::fall_through(op, device.key, keys, stack);
   if (plan.quirk == Quirk::kRefusedOnAccelerators) refuse_on_accelerators(device.type);
-  if (plan.quirk == Quirk::kUnfusedEncoderLayer && plan.rule == Rule::kLower) {
+  if (plan.quirk == Quirk::kUnfusedEncoderLayer) {
     return replace_arguments(stack, plan.argument_count, unfused_encoder_layer(args));
   }
 
   const c10::impl::ExcludeDispatchKeyGuard without_autocast(device.key);
-  if (dtype_is_given) return op.callBoxed(stack);
+  if (chooses_own_dtype(plan, args)) return op.callBoxed(stack);
   CastCall call(plan, device.type, args);
   if (at::Tensor result = call.try_directly(); result.defined()) {
     return replace_arguments(stack, plan.argument_count, std::move(result));
@@ -67,9 +74,10 @@ void apply(const CastPlan& plan, AutocastDevice device, const c10::OperatorHandl
   const auto results = dispatch::arguments(stack, plan.result_count);
   call.settle(results);
 
-  if (plan.quirk == Quirk::kFp32AttentionWeights && plan.rule == Rule::kLower) {
-    replace_tensors(results[1], [&](const at::Tensor& weights, size_t /*index*/) {
-      return is_castable(weights, device.type) ? weights.to(at::kFloat) : at::Tensor{};
+  if (plan.quirk != Quirk::kFp32SideResults) return;
+  for (c10::IValue& result : results.subspan(1)) {
+    replace_tensors(result, [&](const at::Tensor& tensor, size_t /*index*/) {
+      return is_castable(tensor, device.type) ? tensor.to(at::kFloat) : at::Tensor{};
     });
   }
 }

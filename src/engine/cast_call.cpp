@@ -100,7 +100,7 @@ void CastCall::choose_dtypes() {
       if (survey.first == kNoDtype) survey.first = dtype;
       if (argument.written) survey.widest_written = wider(survey.widest_written, dtype);
       survey.widest = wider(survey.widest, dtype);
-      survey.has_sparse |= plan_.copies_back && is_sparse(tensor);
+      survey.has_sparse |= plan_.is_aten && is_sparse(tensor);
     });
   }
   for (const Survey& survey : surveys) dtypes_.push_back(choose_dtype(plan_, survey, device_));
@@ -118,7 +118,8 @@ at::ScalarType CastCall::dtype_for(const PlannedArgument& argument, size_t index
 
 /// Asks a reduction for an fp32 result, which needs no copy of its input.
 bool CastCall::set_dtype_argument() {
-  if (plan_.rule != Rule::kFp32 || !plan_.dtype_argument || plan_.tensors.size() != 1) return false;
+  if (!plan_.sets_dtype || !plan_.dtype_argument || plan_.tensors.size() != 1) return false;
+  if (plan_.tensors[0].written) return false;
   const c10::IValue& input = args_[plan_.tensors[0].index];
   if (!input.isTensor() || !is_castable(input.toTensor(), device_)) return false;
   const at::Tensor& tensor = input.toTensor();
@@ -143,7 +144,7 @@ void CastCall::cast_arguments() {
 at::Tensor CastCall::cast(const at::Tensor& tensor, const PlannedArgument& argument,
                           at::ScalarType dtype) {
   if (argument.written) {
-    if (!plan_.copies_back || dtype != at::kFloat) return {};
+    if (!plan_.is_aten || dtype != at::kFloat) return {};
     return stand_ins_.emplace_back(Cast{tensor, tensor.to(dtype)}).copy;
   }
   if (!is_16_bit(dtype)) return tensor.to(dtype);

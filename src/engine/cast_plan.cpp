@@ -33,12 +33,6 @@ bool names_weight(const std::string& name) {
 
 }  // namespace
 
-std::string_view aten_name(const c10::FunctionSchema& schema) {
-  constexpr std::string_view kPrefix = "aten::";
-  const std::string_view name = schema.name();
-  return name.starts_with(kPrefix) ? name.substr(kPrefix.size()) : std::string_view{};
-}
-
 policy::Form form_of(const c10::FunctionSchema& schema) {
   if (std::ranges::any_of(schema.arguments(), &c10::Argument::is_out)) return policy::Form::kOut;
   return schema.name().ends_with('_') ? policy::Form::kInPlace : policy::Form::kReturns;
@@ -50,10 +44,10 @@ CastPlan::CastPlan(const c10::FunctionSchema& schema, const policy::Policy& poli
     : rule(policy.rule),
       argument_count(schema.arguments().size()),
       result_count(schema.returns().size()) {
-  const std::string_view name = aten_name(schema);
+  const std::string_view name = schema.name();
   foreach
     = policy::is_foreach(name);
-  copies_back = !name.empty();
+  is_aten = engine::is_aten(schema);
   if (policy.built_in) quirk = policy::quirk_of(name);
   if (rule == Rule::kLower && policy.args.empty() && schema.overload_name().empty()) {
     direct = find_direct_op(name);
@@ -66,12 +60,21 @@ CastPlan::CastPlan(const c10::FunctionSchema& schema, const policy::Policy& poli
     const bool chosen = policy.args.empty()
                             ? role != Role::kUntouched
                             : std::ranges::find(policy.args, argument.name()) != policy.args.end();
-    if (is_dtype(argument)) dtype_argument = index;
+    if (is_dtype(argument)) {
+      dtype_argument = index;
+      sets_dtype = rule == Rule::kFp32 && role != Role::kUntouched;
+    }
+    if (role == Role::kWidensItself) widening_flag = index;
     if (role == Role::kFill) fills.push_back(index);
     if (role == Role::kNormParameter) input_may_stay = policy.built_in;
     if (holds_tensors(argument) && (chosen || written)) {
       tensors.push_back({index, role, written, names_weight(argument.name())});
     }
+  }
+  // An out= tensor must have the dtype that the op computes in.
+  if (form_of(schema) == policy::Form::kOut) {
+    input_may_stay = false;
+    if (quirk != policy::Quirk::kRefusedOnAccelerators) quirk = policy::Quirk::kNone;
   }
 }
 

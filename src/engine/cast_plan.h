@@ -25,18 +25,19 @@ struct CastPlan {
   std::vector<PlannedArgument> tensors;
   std::vector<size_t> fills;
   std::optional<size_t> dtype_argument;
+  bool sets_dtype = false;
+  std::optional<size_t> widening_flag;
   policy::Quirk quirk = policy::Quirk::kNone;
   bool foreach = false;
-  /// Whether the op may write to a widened copy, which is then copied back. Only ATen's ops are
-  /// known to do nothing else with the tensor.
-  bool copies_back = false;
+  /// Only ATen's ops are known well enough to let them write to a widened copy, which is then
+  /// copied back, or to know that their sparse kernels need fp32.
+  bool is_aten = false;
   /// The table's rule for batch and instance norm: fp32 parameters let the input keep its dtype.
   bool input_may_stay = false;
   DirectOp direct = nullptr;
 };
 
-/// The name without "aten::", or empty for an op of another namespace.
-std::string_view aten_name(const c10::FunctionSchema& schema);
+inline bool is_aten(const c10::FunctionSchema& schema) { return schema.name().starts_with("aten::"); }
 
 policy::Form form_of(const c10::FunctionSchema& schema);
 

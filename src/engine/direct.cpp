@@ -52,11 +52,11 @@ at::Tensor matmul(Arguments args, at::ScalarType dtype) {
 }  // namespace
 
 DirectOp find_direct_op(std::string_view name) {
-  if (name == "linear") return linear;
-  if (name == "matmul") return matmul;
-  if (name == "mm") return as_direct<cpu::mm>;
-  if (name == "bmm") return as_direct<cpu::bmm>;
-  if (name == "addmm") return as_direct<cpu::addmm>;
+  if (name == "aten::linear") return linear;
+  if (name == "aten::matmul") return matmul;
+  if (name == "aten::mm") return as_direct<cpu::mm>;
+  if (name == "aten::bmm") return as_direct<cpu::bmm>;
+  if (name == "aten::addmm") return as_direct<cpu::addmm>;
   return nullptr;
 }
 

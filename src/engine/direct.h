@@ -11,7 +11,7 @@ namespace castwise::engine {
 /// decline the call.
 using DirectOp = at::Tensor (*)(std::span<const c10::IValue> args, at::ScalarType dtype);
 
-/// Null for an ATen op that has no such form.
+/// Null for an op that has no such form.
 DirectOp find_direct_op(std::string_view name);
 
 /// Whether nothing would miss the casts: no gradient is needed, and nothing watches the dispatcher.

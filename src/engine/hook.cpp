@@ -1,25 +1,51 @@
 #include "engine/hook.h"
 
 #include "engine/apply.h"
+#include "engine/tensors.h"
 
 namespace castwise::engine {
+namespace {
+
+using dispatch::Stack;
+
+/// The device with autocast on that one of the op's tensors is on.
+std::optional<AutocastDevice> autocast_device_of(const CastPlan& plan, Stack& stack) {
+  const auto args = dispatch::arguments(stack, plan.argument_count);
+  for (const AutocastDevice device : autocast_devices()) {
+    if (c10::impl::tls_is_dispatch_key_excluded(device.key)) continue;
+    bool found = false;
+    for (const PlannedArgument& argument : plan.tensors) {
+      for_each_tensor(args[argument.index], [&](const at::Tensor& tensor, size_t /*index*/) {
+        found |= is_castable(tensor, device.type);
+      });
+    }
+    if (found) return device;
+  }
+  return std::nullopt;
+}
+
+}  // namespace
 
 Hook::Hook(const c10::OperatorHandle& op) {
   for (const AutocastDevice device : autocast_devices()) {
-    registrations_.emplace_back(
-        op, device.key,
-        [this, device, displaced = dispatch::current_kernel(op, device.key)](
-            const c10::OperatorHandle& called, c10::DispatchKeySet keys, dispatch::Stack& stack) {
-          const std::shared_ptr<const CastPlan> current = plan();
-          // A notebook may define a custom op again, with other arguments.
-          if (current && current->argument_count == called.schema().arguments().size() &&
-              current->result_count == called.schema().returns().size()) {
-            apply(*current, device, called, keys, stack);
-          } else {
-            displaced(called, keys, stack);
-          }
-        });
+    auto kernel = [this, device, displaced = dispatch::current_kernel(op, device.key)](
+                      const c10::OperatorHandle& called, c10::DispatchKeySet keys, Stack& stack) {
+      const auto plan = plan_for(called);
+      plan ? apply(*plan, device, called, keys, stack) : displaced(called, keys, stack);
+    };
+    registrations_.emplace_back(op, device.key, std::move(kernel));
   }
+
+  // vmap comes before autocast, and its rules check dtypes as they decompose an op.
+  constexpr auto kVmap = c10::DispatchKey::FuncTorchVmapMode;
+  auto before_vmap = [this, displaced = dispatch::current_kernel(op, kVmap)](
+                         const c10::OperatorHandle& called, c10::DispatchKeySet keys, Stack& stack) {
+    const auto plan = plan_for(called);
+    const auto device =
+        plan && plan->rule != Rule::kKeep ? autocast_device_of(*plan, stack) : std::nullopt;
+    device ? apply(*plan, *device, called, keys, stack) : displaced(called, keys, stack);
+  };
+  registrations_.emplace_back(op, kVmap, std::move(before_vmap));
 }
 
 void Hook::set_plan(std::shared_ptr<const CastPlan> plan) {
@@ -27,9 +53,12 @@ void Hook::set_plan(std::shared_ptr<const CastPlan> plan) {
   plan_.swap(plan);
 }
 
-std::shared_ptr<const CastPlan> Hook::plan() const {
+std::shared_ptr<const CastPlan> Hook::plan_for(const c10::OperatorHandle& op) const {
   const std::scoped_lock lock(mutex_);
-  return plan_;
+  // A notebook may define a custom op again, with other arguments.
+  const bool fits = plan_ && plan_->argument_count == op.schema().arguments().size() &&
+                    plan_->result_count == op.schema().returns().size();
+  return fits ? plan_ : nullptr;
 }
 
 }  // namespace castwise::engine

@@ -20,9 +20,9 @@ class Hook {
 
   /// Without a plan, the hook passes calls on to whatever it displaced.
   void set_plan(std::shared_ptr<const CastPlan> plan);
-  std::shared_ptr<const CastPlan> plan() const;
 
  private:
+  std::shared_ptr<const CastPlan> plan_for(const c10::OperatorHandle& op) const;
   mutable std::mutex mutex_;
   std::shared_ptr<const CastPlan> plan_;
   std::vector<dispatch::Registration> registrations_;

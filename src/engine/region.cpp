@@ -1,6 +1,7 @@
 #include "engine/region.h"
 
 #include <ATen/EmptyTensor.h>
+#include <ATen/SavedTensorHooks.h>
 #include <ATen/autocast_mode.h>
 #include <c10/core/InferenceMode.h>
 #include <c10/core/impl/TorchDispatchModeTLS.h>
@@ -47,7 +48,9 @@ Watcher current_watcher() {
   const c10::DispatchKeySet extra =
       c10::impl::tls_local_dispatch_key_set().included_ - c10::default_included_set;
   if (extra.empty()) return Watcher::kNone;
+  // A mode under saved-tensor hooks is selective checkpointing, which replays the ops it saw.
   const bool traced = !(extra - c10::python_ks).empty() ||
+                      at::SavedTensorDefaultHooks::get_hooks() ||
                       TorchDispatchModeTLS::get_mode(TorchDispatchModeKey::PROXY) ||
                       TorchDispatchModeTLS::get_mode(TorchDispatchModeKey::FAKE) ||
                       TorchDispatchModeTLS::get_mode(TorchDispatchModeKey::FUNCTIONAL);

@@ -30,7 +30,7 @@ enum class Watcher : uint8_t {
   kNone,
   /// A dispatch mode: it must see a cast of the weight itself, but may see it only once.
   kMode,
-  /// A tracer or a transform: it would mistake a cached copy for a constant.
+  /// A tracer or a transform: it must see every cast, or would take a copy for a constant.
   kTracer,
 };
 

@@ -20,11 +20,11 @@ namespace {
 using policy::Policy;
 
 std::optional<Rule> table_rule(const c10::FunctionSchema& schema) {
-  return policy::table_rule(aten_name(schema), schema.overload_name(), form_of(schema));
+  return policy::table_rule(schema.name(), schema.overload_name(), form_of(schema));
 }
 
 bool has_stock_policy(const c10::OperatorHandle& op) {
-  return !aten_name(op.schema()).empty() &&
+  return is_aten(op.schema()) &&
          std::ranges::any_of(autocast_devices(), [&](AutocastDevice device) {
            return op.hasKernelForDispatchKey(device.key);
          });
@@ -125,7 +125,7 @@ class Registry {
       const c10::FunctionSchema& schema = entry.op.schema();
       if (const Policy* policy = entry.latest()) {
         plan = std::make_shared<CastPlan>(schema, *policy);
-      } else if (installed_ && !aten_name(schema).empty()) {
+      } else if (installed_ && (is_aten(schema) || table_rule(schema))) {
         plan = std::make_shared<CastPlan>(schema, Policy{table_rule(schema).value_or(Rule::kKeep)});
       }
     }

@@ -7,7 +7,8 @@
 namespace castwise::policy {
 namespace {
 
-constexpr std::string_view kForeach = "_foreach_";
+constexpr std::string_view kAten = "aten::";
+constexpr std::string_view kForeach = "aten::_foreach_";
 
 std::vector<std::string> words(std::string_view text) {
   std::istringstream stream{std::string(text)};
@@ -36,7 +37,7 @@ const Entry* find_entry(std::string_view op) {
     }
     return all;
   }();
-  if (is_foreach(op)) op.remove_prefix(kForeach.size());
+  if (op.starts_with(kAten)) op.remove_prefix((is_foreach(op) ? kForeach : kAten).size());
   if (op.ends_with('_')) op.remove_suffix(1);
   const auto found = entries.find(std::string(op));
   return found == entries.end() ? nullptr : &found->second;
@@ -64,9 +65,10 @@ Role role_of(std::string_view op, std::string_view argument) {
 }
 
 Quirk quirk_of(std::string_view op) {
-  if (op == "binary_cross_entropy") return Quirk::kRefusedOnAccelerators;
-  if (op == "_native_multi_head_attention") return Quirk::kFp32AttentionWeights;
-  if (op == "_transformer_encoder_layer_fwd") return Quirk::kUnfusedEncoderLayer;
+  if (op == "aten::binary_cross_entropy") return Quirk::kRefusedOnAccelerators;
+  if (op == "aten::_native_multi_head_attention") return Quirk::kFp32SideResults;
+  if (role_of(op, "running_mean") == Role::kNormStatistic) return Quirk::kFp32SideResults;
+  if (op == "aten::_transformer_encoder_layer_fwd") return Quirk::kUnfusedEncoderLayer;
   return Quirk::kNone;
 }
 

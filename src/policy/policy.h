@@ -16,7 +16,8 @@ enum class Form : uint8_t { kReturns, kInPlace, kOut };
 /// What an argument is to its op, where the schema does not say.
 enum class Role : uint8_t {
   kValue,          // Cast by the rule.
-  kUntouched,      // Never cast.
+  kUntouched,      // Never cast or set.
+  kWidensItself,   // A flag that asks for an fp32 result, and then needs the 16-bit input.
   kFill,           // A constant that saturates if the tensor it goes into cannot hold it.
   kAddedMask,      // Saturates at half the range when narrowed, to leave room for the score.
   kAttentionMask,  // An added mask that stays fp32 where the kernel takes that.
@@ -28,7 +29,7 @@ enum class Role : uint8_t {
 enum class Quirk : uint8_t {
   kNone,
   kRefusedOnAccelerators,  // As in PyTorch.
-  kFp32AttentionWeights,   // The fused op's second result is a softmax.
+  kFp32SideResults,  // The results after the first are statistics or a softmax.
   kUnfusedEncoderLayer,    // The fused op's parts each need their own rule.
 };
 
@@ -45,7 +46,7 @@ std::optional<Rule> parse_rule(std::string_view name);
 /// The names of all rules, for messages.
 std::string rule_names();
 
-// These take the name of an ATen op, without its namespace and overload.
+// These take the name of an op without its overload, such as "aten::mm".
 
 /// Empty where the table is silent, which means `keep`.
 std::optional<Rule> table_rule(std::string_view op, std::string_view overload, Form form);

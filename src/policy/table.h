@@ -1,6 +1,7 @@
 // The one table of rules, for every device. An op that the installed PyTorch lacks is skipped.
 //
-// A name covers every overload of the op, its in-place form `name_`, and `_foreach_name`.
+// A name is in aten:: unless it says otherwise. It covers every overload of the op, its in-place
+// form `name_`, and `_foreach_name`.
 #pragma once
 
 #include <array>
@@ -39,10 +40,10 @@ inline constexpr std::array kGroups{
     // Ops whose results need the range or the precision of fp32. In place there is none to gain.
     Group{Rule::kFp32, Rule::kKeep, Rule::kFp32, R"(
       acos asin cosh sinh tan erfinv exp exp2 expm1 log log10 log1p log2 pow reciprocal rsqrt
-      softplus special_exp2
+      softplus ldexp mvlgamma
 
-      softmax log_softmax logsumexp logcumsumexp sum nansum prod cumsum cumprod trace
-      var var_mean std std_mean
+      softmax _softmax _safe_softmax log_softmax _log_softmax logsumexp logcumsumexp sum nansum prod
+      trace var var_mean std std_mean
 
       layer_norm native_layer_norm group_norm native_group_norm rms_norm _fused_rms_norm
       batch_norm native_batch_norm _native_batch_norm_legit _native_batch_norm_legit_no_training
@@ -54,12 +55,14 @@ inline constexpr std::array kGroups{
       cross_entropy_loss hinge_embedding_loss huber_loss kl_div l1_loss margin_ranking_loss mse_loss
       multi_margin_loss multilabel_margin_loss multilabel_margin_loss_forward nll_loss nll_loss2d
       nll_loss_forward nll_loss2d_forward poisson_nll_loss smooth_l1_loss soft_margin_loss
-      triplet_margin_loss ctc_loss _ctc_loss
+      triplet_margin_loss ctc_loss _ctc_loss torch_nn::_linear_cross_entropy_batch_chunked
+      torch_nn::_linear_cross_entropy_batch_chunked_no_reduction
 
       upsample_nearest1d upsample_nearest2d upsample_nearest3d _upsample_nearest_exact1d
       _upsample_nearest_exact2d _upsample_nearest_exact3d upsample_linear1d upsample_bilinear2d
       _upsample_bilinear2d_aa upsample_bicubic2d _upsample_bicubic2d_aa upsample_trilinear3d
-      affine_grid_generator avg_pool3d reflection_pad1d
+      _upsample_lanczos2d_aa affine_grid_generator grid_sampler grid_sampler_2d grid_sampler_3d
+      avg_pool3d reflection_pad1d
     )"},
 
     // Ops that lack a 16-bit kernel on some device, or are built on matmuls that must not be
@@ -71,7 +74,7 @@ inline constexpr std::array kGroups{
       _linalg_eigh linalg_eigvals linalg_eigvalsh linalg_householder_product linalg_inv
       linalg_inv_ex linalg_ldl_factor linalg_ldl_factor_ex linalg_ldl_solve linalg_lstsq linalg_lu
       linalg_lu_factor linalg_lu_factor_ex linalg_lu_solve linalg_matrix_exp linalg_matrix_power
-      linalg_matrix_rank linalg_matrix_sqrth linalg_pinv linalg_qr linalg_slogdet _linalg_slogdet
+      linalg_matrix_rank linalg_matrix_sqrth linalg_pinv linalg_polar linalg_qr linalg_slogdet _linalg_slogdet
       linalg_solve linalg_solve_ex _linalg_solve_ex linalg_solve_triangular linalg_svd _linalg_svd
       linalg_svdvals linalg_tensorinv linalg_tensorsolve linalg_vander
 
@@ -79,27 +82,60 @@ inline constexpr std::array kGroups{
       fft_irfft2 fft_irfftn fft_hfft fft_hfft2 fft_hfftn fft_ihfft fft_ihfft2 fft_ihfftn _fft_r2c
       stft istft complex polar view_as_complex
 
-      cdist _cdist_forward pdist _pdist_forward quantile nanquantile
-      fake_quantize_per_tensor_affine _grid_sampler_2d_cpu_fallback
+      cumsum cumprod cdist _cdist_forward pdist _pdist_forward quantile nanquantile histc histogram
+      histogramdd _histogramdd_bin_edges _histogramdd_from_bin_cts _histogramdd_from_bin_tensors
+      rrelu rrelu_with_noise _grid_sampler_2d_cpu_fallback
+
+      igamma igammac special_airy_ai special_bessel_j0 special_bessel_j1 special_bessel_y0
+      special_bessel_y1 special_chebyshev_polynomial_t special_chebyshev_polynomial_u
+      special_chebyshev_polynomial_v special_chebyshev_polynomial_w special_erfcx
+      special_hermite_polynomial_h special_hermite_polynomial_he special_i1 special_i1e
+      special_laguerre_polynomial_l special_legendre_polynomial_p special_log_ndtr
+      special_modified_bessel_i0 special_modified_bessel_i1 special_modified_bessel_k0
+      special_modified_bessel_k1 special_ndtri special_scaled_modified_bessel_k0
+      special_scaled_modified_bessel_k1 special_shifted_chebyshev_polynomial_t
+      special_shifted_chebyshev_polynomial_u special_shifted_chebyshev_polynomial_v
+      special_shifted_chebyshev_polynomial_w special_spherical_bessel_j0 special_zeta
+
+      binomial _sample_dirichlet _dirichlet_grad _standard_gamma _standard_gamma_grad
+
+      _sparse_mm _sparse_addmm _sparse_mm_reduce_impl _sparse_sparse_matmul sparse_sampled_addmm
+      smm hspmm sspaddmm _sparse_softmax _sparse_log_softmax _sparse_sum _spsolve
+
+      fake_quantize_per_tensor_affine fake_quantize_per_channel_affine
+      _fake_quantize_learnable_per_tensor_affine _fake_quantize_learnable_per_channel_affine
+      fused_moving_avg_obs_fake_quant quantize_per_tensor quantize_per_tensor_dynamic
+      quantize_per_channel quantized_lstm quantized_gru quantized::linear_dynamic
+      quantized::linear_relu_dynamic quantized::linear_dynamic_fp16
     )"},
 
     // Ops that insist on one dtype.
     Group{Rule::kWidest, Rule::kFollow, Rule::kFollow, R"(
-      dot vdot tensordot bilinear cross linalg_cross lerp
-      grid_sampler grid_sampler_2d grid_sampler_3d
-      index_put _index_put_impl index_add index_copy index_reduce put masked_scatter
+      dot vdot tensordot bilinear _trilinear cross linalg_cross lerp heaviside meshgrid
+      cartesian_prod _chunk_cat embedding_bag _embedding_bag _embedding_bag_forward_only
+      fractional_max_pool2d fractional_max_pool3d _weight_norm _softmax_backward_data
+      index_put _index_put_impl _unsafe_index_put _unsafe_masked_index_put_accumulate index_add index_copy index_reduce put masked_scatter
       scatter scatter_add scatter_reduce
       isclose allclose
     )"},
 
+    // Ops that insist only that an out= tensor has the dtype of their input.
+    Group{Rule::kKeep, Rule::kKeep, Rule::kWidest, R"(
+      abs ceil floor frac frexp neg round sgn sign trunc conj_physical nan_to_num polygamma
+      special_polygamma gelu hardshrink softshrink log_sigmoid avg_pool2d
+      amax amin aminmax max min median nanmedian mode cummax cummin kthvalue sort msort topk diff
+      where gather index_select masked_select take take_along_dim diag tril triu slice_scatter
+      alias_copy as_strided_copy diagonal_copy expand_copy narrow_copy permute_copy squeeze_copy
+      split_with_sizes_copy t_copy transpose_copy unbind_copy unfold_copy unsqueeze_copy view_copy
+    )"},
+
     // Ops that promote by themselves, except past a tensor without dimensions.
-    Group{Rule::kWidest, Rule::kKeep, Rule::kKeep, "addcdiv addcmul atan2"},
+    Group{Rule::kWidest, Rule::kKeep, Rule::kKeep, "addcdiv addcmul atan2 normal"},
 
     // Ops that PyTorch casts on some device, and that need no cast.
     Group{Rule::kKeep, Rule::kKeep, Rule::kKeep, R"(
       cat stack adaptive_avg_pool3d adaptive_max_pool3d max_pool3d max_unpool2d max_unpool3d
-      fractional_max_pool2d fractional_max_pool3d reflection_pad2d replication_pad1d
-      replication_pad2d replication_pad3d
+      reflection_pad2d replication_pad1d replication_pad2d replication_pad3d
     )"},
 };
 
@@ -118,6 +154,7 @@ inline constexpr std::array kRoles{
     Roles{Role::kFill, "value", "masked_fill index_fill fill scatter pad constant_pad_nd"},
     Roles{Role::kFill, "values", "index_put _index_put_impl"},
     Roles{Role::kFill, "fill_value", "full_like new_full"},
+    Roles{Role::kFill, "padding_value", "pad_sequence"},
     Roles{Role::kFill, "self other", "where"},
     Roles{Role::kFill, "min max", "clamp clamp_min clamp_max"},
     Roles{Role::kFill, "min_val max_val", "hardtanh"},
@@ -130,6 +167,9 @@ inline constexpr std::array kRoles{
     )"},
     // This kernel reads its mask as booleans.
     Roles{Role::kUntouched, "mask", "_native_multi_head_attention"},
+    // These need a copy: they, or their backward, go by the dtype of their input.
+    Roles{Role::kUntouched, "dtype", "linalg_norm linalg_matrix_norm _safe_softmax"},
+    Roles{Role::kWidensItself, "half_to_float", "_softmax _log_softmax"},
     Roles{Role::kNormParameter, "weight bias", kRunningNorms},
     Roles{Role::kNormStatistic, "running_mean running_var", kRunningNorms},
 };

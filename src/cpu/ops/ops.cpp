@@ -3,6 +3,7 @@
 #include <ATen/Context.h>
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/native/Resize.h>
+#include <torch/csrc/autograd/graph_task.h>
 
 #include <algorithm>
 
@@ -52,6 +53,18 @@ bool has_dtype(const c10::IValue& value, at::ScalarType dtype) {
   return value.isTensor() && value.toTensor().defined() && value.toTensor().scalar_type() == dtype;
 }
 
+void widen(std::span<c10::IValue> args) {
+  for (c10::IValue& value : args) {
+    if (has_dtype(value, at::kBFloat16) || has_dtype(value, at::kHalf)) {
+      value = value.toTensor().to(at::kFloat);
+    }
+  }
+}
+
+/// The backward of an undecorated autograd.Function runs outside its region, on whatever dtypes the
+/// rules gave the tensors that it saved. A mix is then our doing, not an error of the user's.
+bool is_in_backward() { return torch::autograd::get_current_graph_task_id() != -1; }
+
 class CpuKernel {
  public:
   CpuKernel(const c10::OperatorHandle& op, const Takeover& takeover)
@@ -72,7 +85,11 @@ class CpuKernel {
     const auto args = dispatch::arguments(stack, argument_count_);
     const at::Tensor& first = args[0].toTensor();
     const at::ScalarType dtype = first.scalar_type();
-    if (!precision_of(dtype) || !is_uniform(args, dtype)) return stock_(op, keys, stack);
+    if (!is_uniform(args, dtype)) {
+      if (!written_ && is_in_backward()) widen(args);
+      return stock_(op, keys, stack);
+    }
+    if (!precision_of(dtype)) return stock_(op, keys, stack);
 
     const c10::impl::ExcludeDispatchKeyGuard below_autocast(
         c10::autocast_dispatch_keyset | c10::autograd_dispatch_keyset_with_ADInplaceOrView);
@@ -108,9 +125,7 @@ class CpuKernel {
 
   void run_widened(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack& stack,
                    at::ScalarType dtype) const {
-    for (c10::IValue& value : dispatch::arguments(stack, argument_count_)) {
-      if (has_dtype(value, dtype)) value = value.toTensor().to(at::kFloat);
-    }
+    widen(dispatch::arguments(stack, argument_count_));
     stock_(op, keys, stack);
     const size_t narrowed = otherwise_ == Otherwise::kWiden ? result_count_ : 1;
     for (c10::IValue& value : dispatch::arguments(stack, result_count_).first(narrowed)) {

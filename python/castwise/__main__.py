@@ -1,0 +1,3 @@
+from castwise.cli import main
+
+main()

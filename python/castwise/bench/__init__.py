@@ -1,0 +1,1 @@
+"""What `castwise bench` runs, how it measures, and how it reports."""

@@ -1,0 +1,107 @@
+"""The command line: castwise run | bench | rules."""
+
+import dataclasses
+import enum
+import fnmatch
+import json
+import sys
+from typing import Annotated, NoReturn
+
+import torch
+import typer
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from castwise._native import native
+from castwise._run import run_program
+from castwise.bench import measure, report, workloads
+
+app = typer.Typer(
+    help="Automatic mixed precision for PyTorch.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+
+
+class Dtype(enum.StrEnum):
+    BF16 = "bf16"
+    FP16 = "fp16"
+
+    @property
+    def torch_dtype(self) -> torch.dtype:
+        return torch.bfloat16 if self is Dtype.BF16 else torch.float16
+
+
+def fail(command: str, cause: object) -> NoReturn:
+    print(f"castwise {command}: {cause}", file=sys.stderr)
+    raise SystemExit(2)
+
+
+@app.command()
+def run(
+    program: Annotated[list[str], typer.Argument(metavar="SCRIPT | -m MODULE [ARGS]...")],
+) -> None:
+    """Run an unchanged Python program with castwise installed."""
+    run_program(program)
+
+
+@app.command()
+def bench(
+    model: Annotated[
+        str | None, typer.Option(help="A transformers model: its hub name or folder.")
+    ] = None,
+    task: workloads.Task = workloads.Task.INFER,
+    dtype: Dtype = Dtype.BF16,
+    device: str = "cpu",
+    batch: Annotated[int | None, typer.Option(min=1, help="2, or 1 for generation.")] = None,
+    length: Annotated[
+        int | None, typer.Option(min=2, help="Tokens in a sequence: 128, or 32 to generate.")
+    ] = None,
+    seconds: Annotated[float, typer.Option(min=0, help="Time to spend on each engine.")] = 4,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+) -> None:
+    """Time fp32, stock autocast and castwise side by side."""
+    with Console(stderr=True).status("Loading the model") as status:
+        try:
+            workload = workloads.build(model, task, device, batch, length)
+        except workloads.WorkloadError as error:
+            fail("bench", error)
+        results = measure.compare(workload, dtype.torch_dtype, seconds, status.update)
+    summary = report.Summary(workload.name, task, dtype, report.machine(workload.device), results)
+    if as_json:
+        print(json.dumps(dataclasses.asdict(summary), indent=2))
+    else:
+        Console().print(report.table(summary))
+
+
+@app.command()
+def rules(
+    pattern: Annotated[str, typer.Argument(help="Part of an op's name, a glob, or a rule.")] = "*",
+) -> None:
+    """Print the rule table. An op that it does not list keeps its dtypes."""
+    overloads: dict[tuple[str, str], list[str]] = {}
+    for entry in native.list_rules():
+        op, _, overload = entry.op.partition(".")
+        names = (entry.op, op, op.partition("::")[2], entry.rule)
+        if pattern in entry.op or any(fnmatch.fnmatchcase(name, pattern) for name in names):
+            overloads.setdefault((op, entry.rule), []).append(overload or "default")
+    if not overloads:
+        print(f'The table lists no op like "{pattern}". Unlisted ops have the rule keep.')
+        return
+    table = Table(box=None, pad_edge=False)
+    table.add_column("op", no_wrap=True)
+    table.add_column("rule", no_wrap=True)
+    table.add_column("overloads", overflow="fold")
+    for (op, rule), names_of_overloads in overloads.items():
+        table.add_row(Text(op), rule, Text(" ".join(names_of_overloads)))
+    Console().print(table)
+
+
+def main() -> None:
+    # The program's arguments, and how it ends, must not pass through the option parser.
+    if sys.argv[1:2] == ["run"] and sys.argv[2:3] not in ([], ["--help"]):
+        run_program(sys.argv[2:])
+    else:
+        app(prog_name="castwise")

@@ -1,0 +1,34 @@
+"""Tiny builds of transformers architectures, forward and backward."""
+
+import contextlib
+
+import pytest
+import torch
+import transformers
+
+from support import FP32, amp
+from tiny_models import inputs_for, output_and_gradients, tiny_config
+
+ARCHITECTURES = """
+    bert deberta fnet gpt2 llama gemma2 bloom falcon gpt_neox mixtral qwen3_next mamba rwkv
+    t5 bart xlnet vit beit swinv2 convnext resnet wav2vec2 yoso
+""".split()
+
+
+OVERRIDES = {
+    "rwkv": {"attention_hidden_size": 64},
+    "swinv2": {"embed_dim": 24, "hidden_size": 192, "window_size": 4},
+}
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("kind", ARCHITECTURES)
+def test_runs_with_fp32_and_16_bit_weights(kind, low):
+    model = transformers.AutoModel.from_config(tiny_config(kind, **OVERRIDES.get(kind, {}))).eval()
+    inputs = inputs_for(model)
+    want, wanted = output_and_gradients(model, inputs, contextlib.nullcontext())
+    for weights in (FP32, low):
+        got, found = output_and_gradients(model.to(weights), inputs, amp(low))
+        assert (got - want).norm() <= 0.05 * want.norm()
+        assert len(found) == len(wanted)
+        assert all(torch.isfinite(gradient).all() for gradient in found)

@@ -1,0 +1,189 @@
+"""PyTorch's own operator samples, with 16-bit and mixed inputs."""
+
+import logging
+
+import pytest
+import torch
+from torch._subclasses import FakeTensorMode
+from torch.testing._internal import common_methods_invocations as invocations
+from torch.utils import _pytree as pytree
+
+from support import BF16, FP16, FP32, amp, fake_region, tensors_in
+from sweep import Inputs, disagreement, gradients, spread
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+OPS = [
+    op
+    for op in invocations.op_db
+    # jiterator runs on CUDA only, and partial views read memory that a copy of them lacks.
+    if FP32 in op.supported_dtypes("cpu")
+    and not op.full_name.startswith(("jiterator", "as_strided.partial_views"))
+]
+each_op = pytest.mark.parametrize("op", OPS, ids=lambda op: op.full_name)
+
+# Their values are random or uninitialised, and differ by dtype.
+NO_REFERENCE = {
+    *("empty_like", "new_empty", "new_empty_strided"),
+    *("normal", "rand_like", "randn_like", "uniform"),
+}
+# Python code that lowers a matmul and gives fp32. Inverting such a singular product is ill-posed.
+CALLS_MATMUL = {"nn.functional.linear_cross_entropy", "linalg.pinv.singular"}
+# In PyTorch these leave out= unwritten, and compare it with an explicit dtype=, in fp32 too.
+NO_OUT_FORM = {"fft.ihfftn", "linspace", "logspace"}
+
+
+def is_in(op, names):
+    return op.name in names or op.full_name in names
+
+
+def inputs_of(op, count):
+    with_grad = op.supports_autograd and FP32 in op.supported_backward_dtypes("cpu")
+    samples = op.sample_inputs("cpu", FP32, requires_grad=with_grad)
+    for sample in spread(samples, count):
+        inputs = Inputs((sample.input, *sample.args), sample.kwargs)
+        if inputs.floats:
+            yield sample, inputs
+
+
+def seeded(function, *args, **kwargs):
+    torch.default_generator.manual_seed(0)
+    return function(*args, **kwargs)
+
+
+def check_values(op, mix, got, want, tolerance=3e-2, floor=1e-6):
+    if not is_in(op, NO_REFERENCE) and op.full_name != "linalg.pinv.singular":
+        assert disagreement(got, want, tolerance, floor) is None, mix
+
+
+def check_forward_and_backward(op, inputs):
+    args, kwargs, trainable = inputs.build(with_grad=True)
+    want = seeded(op.op, *args, **kwargs)
+    try:
+        wanted_gradients = gradients(want, trainable)
+    except (RuntimeError, NotImplementedError):
+        wanted_gradients = None
+    for low in (BF16, FP16):
+        for mix in inputs.mixes(low):
+            args, kwargs, trainable = inputs.build(mix, with_grad=True)
+            with amp(low):
+                got = seeded(op.op, *args, **kwargs)
+            check_values(op, mix, got, want)
+            stays_fp32 = set(mix) == {FP32} and all(t.dtype != low for t in tensors_in(got))
+            if stays_fp32 and not is_in(op, CALLS_MATMUL):
+                check_values(op, mix, got, want, tolerance=1e-5)
+            # For one element, normalize's gradient is two large 16-bit terms that cancel.
+            cancels = op.name == "nn.functional.normalize" and args[0].numel() == 1
+            if wanted_gradients is not None and not cancels:
+                check_values(op, mix, gradients(got, trainable), wanted_gradients, 6e-2, floor=1)
+    return want
+
+
+def check_writes(op, inputs, write):
+    """`write` runs one form of the op, and returns its result and the tensors that it was given."""
+    try:
+        _, want = write(*inputs.build()[:2], FP32)
+    except (RuntimeError, TypeError):
+        return  # This sample does not suit this form, in fp32 either.
+    for low in (BF16, FP16):
+        for mix in inputs.mixes(low):
+            for out_dtype in {FP32, low}:
+                with amp(low):
+                    returned, given = write(*inputs.build(mix)[:2], out_dtype)
+                check_values(op, mix, given, want)
+                for ours, callers in zip(tensors_in(returned), tensors_in(given), strict=False):
+                    assert ours is callers
+
+
+@each_op
+def test_runs_with_any_dtypes_and_agrees_with_fp32(op):
+    for sample, inputs in inputs_of(op, 2 if op.name == "grid_sampler_3d" else 4):
+        want = check_forward_and_backward(op, inputs)
+
+        def in_place(args, kwargs, _):
+            return seeded(op.inplace_variant, *args, **kwargs), args[0]
+
+        def with_out(args, kwargs, dtype, want=want):
+            def like(t):
+                return torch.empty(t.shape, dtype=dtype if t.dtype == FP32 else t.dtype)
+
+            out = pytree.tree_map_only(torch.Tensor, like, want)
+            out = out if isinstance(out, torch.Tensor) else tuple(out)
+            return seeded(op.op, *args, **kwargs, out=out), out
+
+        if op.inplace_variant and not sample.broadcasts_input:
+            check_writes(op, inputs, in_place)
+        if op.supports_out and not is_in(op, NO_OUT_FORM):
+            check_writes(op, inputs, with_out)
+
+
+def dtypes_on_fake(device, op, inputs, mix):
+    """None where PyTorch cannot run the op on a fake tensor of that device."""
+    with FakeTensorMode(allow_non_fake_inputs=True), fake_region(device, FP16):
+        args, kwargs, _ = inputs.build(
+            mix, convert=lambda t: torch.empty(t.shape, dtype=t.dtype, device=device)
+        )
+        if "device" in kwargs:
+            kwargs["device"] = device
+        try:
+            return {t.dtype for t in tensors_in(op.op(*args, **kwargs))}
+        except Exception:
+            return None
+
+
+@each_op
+def test_has_the_same_dtypes_on_every_device(op, caplog):
+    caplog.set_level(logging.CRITICAL, "torch._subclasses.fake_tensor")
+    for _, inputs in inputs_of(op, 2):
+        if any(t.layout != torch.strided for t in tensors_in(inputs.leaves)):
+            continue
+        for mix in inputs.mixes(FP16)[:4]:
+            found = {d: dtypes_on_fake(d, op, inputs, mix) for d in ("cpu", "cuda", "xpu", "mps")}
+            # The fake kernel of this one goes by its input_dtype argument, and the real one not.
+            if op.name != "_softmax_backward_data":
+                args, kwargs, _ = inputs.build(mix)
+                with amp(FP16):
+                    found["real"] = {t.dtype for t in tensors_in(op.op(*args, **kwargs))}
+            assert len({frozenset(d) for d in found.values() if d is not None}) <= 1, (mix, found)
+
+
+@each_op
+def test_vmap_takes_any_dtypes(op):
+    def mapped(args, kwargs):
+        return torch.vmap(lambda x: op.op(x, *args[1:], **kwargs), randomness="same")(args[0][None])
+
+    for _, inputs in inputs_of(op, 2):
+        try:
+            want = seeded(mapped, *inputs.build()[:2])
+        except Exception:
+            continue  # vmap does not support it in fp32 either.
+        for mix in inputs.mixes(FP16)[:4]:
+            with amp(FP16):
+                check_values(op, mix, seeded(mapped, *inputs.build(mix)[:2]), want)
+
+
+FOREACH_OPS = [
+    op
+    for kind in ("unary", "binary", "pointwise", "reduce", "other")
+    for op in getattr(invocations, f"foreach_{kind}_op_db")
+]
+
+
+@pytest.mark.parametrize("op", FOREACH_OPS, ids=lambda op: op.name)
+def test_foreach_ops_take_any_dtypes(op):
+    checked = 0
+    for sample in spread(op.sample_inputs("cpu", FP32, num_input_tensors=[2]), 8):
+        kwargs = {k: v for k, v in sample.kwargs.items() if k != "disable_fastpath"}
+        inputs = Inputs((sample.input, *sample.args), kwargs)
+        for variant in filter(None, [op.method_variant, op.inplace_variant]):
+            try:
+                args, kwargs, _ = inputs.build()
+                want = variant(*args, **kwargs)
+            except (RuntimeError, TypeError):
+                continue
+            for mix in inputs.mixes(BF16):
+                args, kwargs, _ = inputs.build(mix)
+                with amp():
+                    check_values(op, mix, variant(*args, **kwargs), want)
+                checked += 1
+    assert checked

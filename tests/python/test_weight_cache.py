@@ -1,0 +1,305 @@
+"""The cache saves casts, is never stale, and holds nothing after a region."""
+
+import gc
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+import torch.nn.functional as F
+import transformers
+from torch import nn
+from torch.multiprocessing.reductions import StorageWeakRef
+
+from castwise._C import cache_usage
+from support import BF16, FP16, CastCounter, amp, pretrained
+
+WIDTH = 256
+
+
+def copies():
+    return cache_usage()[0]
+
+
+def assert_fresh(weight, dtype=BF16):
+    """Two uses, so that the second leaves a copy in the cache whatever the grad mode."""
+    x = torch.randn(2, weight.shape[1], device=weight.device)
+    with torch.autocast(weight.device.type, enabled=False):
+        want = F.linear(x.to(dtype), weight.detach().to(dtype))
+    for _ in range(2):
+        assert torch.equal(F.linear(x, weight), want)
+
+
+@pytest.fixture
+def weight(device):
+    return nn.Parameter(torch.randn(WIDTH, WIDTH, device=device))
+
+
+@pytest.fixture(params=[torch.enable_grad, torch.no_grad, torch.inference_mode])
+def grad_mode(request):
+    return request.param
+
+
+class LinearWithARegionInBackward(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, weight):
+        ctx.save_for_backward(weight)
+        return F.linear(x, weight)
+
+    @staticmethod
+    def backward(ctx, grad):
+        with torch.autocast(grad.device.type):
+            return grad @ ctx.saved_tensors[0], None
+
+
+def casts_in_forward_and_backward(weight, **options):
+    device = weight.device.type
+    x = torch.randn(2, weight.shape[1], device=device, requires_grad=True)
+    with CastCounter(weight) as casts, torch.autocast(device, **options):
+        LinearWithARegionInBackward.apply(x, weight).sum().backward()
+    return casts.count
+
+
+@pytest.mark.parametrize("size", [4, WIDTH])
+def test_one_cast_serves_forward_and_backward(size, device):
+    assert casts_in_forward_and_backward(nn.Parameter(torch.randn(size, size, device=device))) == 1
+
+
+def test_one_cast_serves_all_threads(weight, device):
+    def use():
+        with CastCounter(weight) as casts, torch.autocast(device):
+            F.linear(torch.ones(1, WIDTH, device=device), weight)
+        return casts.count
+
+    with torch.autocast(device), ThreadPoolExecutor(1) as pool:
+        assert (use(), pool.submit(use).result()) == (1, 0)
+
+
+def test_cache_enabled_is_obeyed(weight):
+    assert casts_in_forward_and_backward(weight, cache_enabled=False) == 2
+
+
+def test_the_static_tensors_of_cuda_graphs_are_not_cached(weight):
+    torch._C._set_cached_tensors_enabled(True)
+    torch._C._add_cached_tensor(weight)
+    try:
+        assert casts_in_forward_and_backward(weight) == 2
+    finally:
+        torch._C._remove_cached_tensor(weight)
+        torch._C._set_cached_tensors_enabled(False)
+
+
+def test_the_gradients_of_many_uses_add_up_in_fp32(weight, device):
+    with torch.autocast(device, dtype=BF16):
+        uses = [F.linear(torch.ones(1, WIDTH, device=device), weight).float() for _ in range(600)]
+        assert copies() == 1
+    torch.cat(uses).sum().backward()
+    assert (weight.grad == 600).all()
+
+
+def test_frozen_weights_and_inference_are_cached_on_their_second_use(grad_mode):
+    layer, x = nn.Linear(WIDTH, WIDTH, bias=False), torch.randn(2, WIDTH)
+    layer.requires_grad_(grad_mode is not torch.enable_grad)
+    with amp(), grad_mode():
+        first = layer(x)
+        assert copies() == 0
+        assert torch.equal(layer(x), first)
+        assert cache_usage() == (1, 2 * WIDTH * WIDTH)
+        with CastCounter(layer.weight) as casts:
+            assert torch.equal(layer(x), first)
+        assert casts.count == 0
+    assert copies() == 0
+
+
+def test_views_of_a_weight_are_cached_and_input_buffers_are_not():
+    weight = nn.Parameter(torch.randn(WIDTH, WIDTH), requires_grad=False)
+    buffer = torch.randn(WIDTH, WIDTH)
+    with amp():
+        for _ in range(3):
+            buffer @ buffer
+            F.linear(buffer, weight.T)
+        assert copies() == 1
+
+
+@pytest.mark.parametrize("mmap", [False, True])
+def test_loaded_weights_are_cached(mmap, tmp_path):
+    if mmap and torch.__version__ < "2.13":
+        pytest.skip("mapped storages take a write hook from PyTorch 2.13")
+    torch.save(torch.randn(WIDTH, WIDTH), tmp_path / "weight.pt")
+    weight = nn.Parameter(torch.load(tmp_path / "weight.pt", mmap=mmap))
+    with amp():
+        assert_fresh(weight)
+        assert copies() == 1
+        weight.data[5, 7] = 99
+        assert_fresh(weight)
+
+
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="mapped storages take no write hook")
+def test_pretrained_weights_are_cached():
+    model = pretrained(transformers.AutoModel, "distilbert/distilgpt2")
+    with amp(), torch.inference_mode():
+        for _ in range(2):
+            model(torch.tensor([[1, 2, 3]]))
+        assert copies() == 4 * model.config.n_layer
+
+
+def step_with(kind, **options):
+    def step(weight):
+        weight.grad = torch.zeros_like(weight)
+        weight.grad[5, 7] = 1
+        kind([weight], lr=3.0, **options).step()
+
+    return step
+
+
+def free_and_refill(weight):
+    values, storage = weight.detach().clone(), weight.untyped_storage()
+    values[5, 7] = 99
+    storage.resize_(0)
+    storage.resize_(values.nbytes)
+    weight.data.copy_(values)
+
+
+def load_state(weight):
+    holder = nn.ParameterDict({"w": weight})
+    holder.load_state_dict({"w": weight.detach().index_fill(0, weight.new_ones(1).long(), 9)})
+
+
+# Most of these change one element, which a sample of the weight would miss.
+WRITES = {
+    **{
+        f"{kind.__name__} {option}": step_with(kind, **{option: True})
+        for kind in (torch.optim.SGD, torch.optim.Adam, torch.optim.Adagrad)
+        for option in ("foreach", "fused", "maximize")
+    },
+    "in place": lambda w: w.detach()[5, 7].add_(9),
+    ".data": lambda w: w.data[5, 7].add_(9),
+    "out=": lambda w: torch.neg(w.data[5, 7], out=w.data[5, 7]),
+    "rebinding": lambda w: setattr(w, "data", w.data * 2),
+    "rebinding to a view": lambda w: setattr(w, "data", w.data.t()),
+    "storage": lambda w: w.untyped_storage()[4000:4004].fill_(66),
+    "freeing and refilling": free_and_refill,
+    "load_state_dict": load_state,
+    "DLPack": lambda w: torch.from_dlpack(w.detach())[5, 7].add_(9),
+}
+
+
+@pytest.mark.parametrize("write", WRITES.values(), ids=WRITES)
+def test_a_write_is_seen_by_the_next_use(write, weight, device, grad_mode):
+    with torch.autocast(device, dtype=BF16):
+        for _ in range(2):
+            with grad_mode():
+                assert_fresh(weight)
+            before = weight.detach().clone()
+            write(weight)
+            with grad_mode():
+                assert_fresh(weight)
+            if _ == 0:
+                assert not torch.equal(weight, before)
+
+
+ALIASES = {
+    "view": lambda w: w.data.view(-1).view(w.shape),
+    "NumPy": lambda w: w.detach().numpy(),
+    "DLPack": lambda w: torch.from_dlpack(w.detach()),
+}
+
+
+@pytest.mark.parametrize("taken", ["before", "after"])
+@pytest.mark.parametrize("kind", ALIASES)
+def test_writes_through_an_alias_are_seen(kind, taken, grad_mode):
+    weight = nn.Parameter(torch.randn(WIDTH, WIDTH))
+    # Nothing marks an earlier DLPack export, so only a write that the sample meets is seen.
+    where = slice(None) if (kind, taken) == ("DLPack", "before") else (5, 7)
+    alias = ALIASES[kind](weight) if taken == "before" else None
+    with amp(), grad_mode():
+        assert_fresh(weight)
+        alias = ALIASES[kind](weight) if alias is None else alias
+        for value in (9, -9):
+            assert_fresh(weight)
+            alias[where] = value
+            assert_fresh(weight)
+
+
+def test_shared_and_imported_memory_is_not_cached():
+    shared = nn.Parameter(torch.randn(WIDTH, WIDTH)).share_memory_()
+    imported = nn.Parameter(torch.from_numpy(torch.randn(WIDTH, WIDTH).numpy()))
+    with amp():
+        assert_fresh(shared)
+        assert_fresh(imported)
+        assert copies() == 0
+
+
+def test_a_result_that_is_a_view_of_the_weight_cannot_spoil_the_cache():
+    weight = nn.Parameter(torch.randn(WIDTH, WIDTH))
+    with amp(), torch.no_grad():
+        torch.einsum("ij->ji", weight)[5, 7] = 99
+        assert_fresh(weight)
+
+
+def test_a_lazy_clone_keeps_its_own_values():
+    weight = nn.Parameter(torch.randn(WIDTH, WIDTH))
+    with amp():
+        assert_fresh(weight)
+        before, clone = weight.detach().clone(), weight.detach()._lazy_clone()
+        assert_fresh(weight)
+        weight.data[5, 7] = 99
+        assert_fresh(weight)
+    assert torch.equal(clone, before)
+
+
+def test_nested_regions_of_different_dtypes(grad_mode):
+    weight = nn.Parameter(torch.randn(WIDTH, WIDTH))
+    with amp(BF16), grad_mode():
+        assert_fresh(weight, BF16)
+        with amp(FP16):
+            assert_fresh(weight, FP16)
+            assert copies() == 2
+            weight.data[5, 7] = 99
+            assert_fresh(weight, FP16)
+        assert_fresh(weight, BF16)
+
+
+def test_concurrent_regions_see_an_update_from_another_thread(grad_mode):
+    weight = nn.Parameter(torch.randn(WIDTH, WIDTH))
+    turn = threading.Barrier(4, action=lambda: weight.data[5, 7].add_(1), timeout=60)
+
+    def serve(dtype, regions):
+        for _ in range(regions):
+            with amp(dtype), grad_mode():
+                for _ in range(20 // regions):
+                    assert_fresh(weight, dtype)
+                    turn.wait()
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(serve, [BF16, FP16, BF16, FP16], [1, 1, 20, 5]))
+    assert copies() == 0
+
+
+def test_a_weight_frozen_in_a_region_gets_no_gradient():
+    layer, x = nn.Linear(WIDTH, WIDTH), torch.randn(2, WIDTH)
+    with amp():
+        with torch.inference_mode():
+            layer(x), layer(x)
+        layer(x).sum().backward()
+        assert not layer.requires_grad_(False)(x).requires_grad
+    assert torch.equal(layer.weight.grad[0], x.bfloat16().sum(0).float())
+
+
+def test_dead_tensors_and_their_copies_are_freed_inside_a_region():
+    layer, references = nn.Linear(WIDTH, WIDTH), []
+    with amp():
+        for _ in range(64):
+            x = torch.randn(64, WIDTH, requires_grad=True)
+            references.append(StorageWeakRef(x.untyped_storage()))
+            layer(x).sum().backward()
+        gc.collect()
+        assert sum(not reference.expired() for reference in references) == 1
+        assert copies() <= 4
+
+
+def test_an_exception_empties_the_cache(weight, device):
+    with pytest.raises(KeyboardInterrupt), torch.autocast(device, dtype=BF16):  # noqa: PT012
+        assert_fresh(weight)
+        raise KeyboardInterrupt
+    assert copies() == 0
