@@ -16,6 +16,7 @@ std::atomic<int64_t> int16_redone{0};
 // Below these sizes, quantising and its guard cost more than the faster arithmetic saves.
 constexpr int64_t kInt16LeastLines = 24;
 constexpr int64_t kInt16LeastDepth = 48;
+constexpr int64_t kInt16LeastWork = 1 << 21;
 
 /// The kernels keep a in the cache and stream b, so a should be the smaller. Turning the product
 /// makes its output column-major, which is worth it only for a clear difference.
@@ -31,18 +32,22 @@ void multiply_in_fp32(const Product& given, const Kernels& kernels) {
 }
 
 template <class Bits>
-void copy_row(const Matrix& source, const Matrix& target, int64_t length) {
+void copy_elements(const Matrix& source, const Matrix& target, int64_t length) {
   const auto* from = static_cast<const Bits*>(source.data);
   auto* to = static_cast<Bits*>(target.data);
   for (int64_t i = 0; i < length; ++i) to[i * target.col_stride] = from[i * source.col_stride];
 }
 
+void copy_row(const Matrix& source, const Matrix& target, int64_t length) {
+  (source.element == Element::kFp32 ? copy_elements<float>
+                                    : copy_elements<uint16_t>)(source, target, length);
+}
+
 Matrix gather_rows(const Matrix& source, std::span<const int64_t> rows, int64_t length,
                    const Scratch& memory) {
   const Matrix dense{memory.as<void>(), source.element, length, 1};
-  const auto copy = source.element == Element::kFp32 ? copy_row<float> : copy_row<uint16_t>;
   int64_t next = 0;
-  for (const int64_t row : rows) copy(source.from(row, 0), dense.from(next++, 0), length);
+  for (const int64_t row : rows) copy_row(source.from(row, 0), dense.from(next++, 0), length);
   return dense;
 }
 
@@ -58,15 +63,15 @@ void redo_rows(const Product& product, const bool* doubtful, int64_t count,
 
   const Scratch a(count * product.k * size_of(product.a.element));
   const Scratch addend(product.beta == 0 ? 0 : count * product.n * size_of(product.addend.element));
-  const Scratch out(count * product.n * size_of(product.precision));
+  const Scratch out(count * product.n * size_of(product.out.element));
   Product part = product;
   part.m = count;
   part.a = gather_rows(product.a, rows, product.k, a);
   if (product.beta != 0) part.addend = gather_rows(product.addend, rows, product.n, addend);
-  part.out = {out.as<void>(), product.precision, product.n, 1};
+  part.out = {out.as<void>(), product.out.element, product.n, 1};
   multiply_in_fp32(part, kernels);
   for (int64_t i = 0; i < count; ++i) {
-    copy_row<uint16_t>(part.out.from(i, 0), product.out.from(rows[i], 0), product.n);
+    copy_row(part.out.from(i, 0), product.out.from(rows[i], 0), product.n);
   }
 }
 
@@ -94,7 +99,8 @@ void multiply_in_int16(const Product& product, const Kernels& kernels) {
 void multiply(const Product& product, const Kernels& kernels) {
   // fp16 rounds 8 times finer than bf16, too fine to hide the noise of quantising.
   if (kernels.int16_route != nullptr && product.precision == Element::kBf16 &&
-      std::min(product.m, product.n) >= kInt16LeastLines && product.k >= kInt16LeastDepth) {
+      std::min(product.m, product.n) >= kInt16LeastLines && product.k >= kInt16LeastDepth &&
+      product.m * product.n * product.k >= kInt16LeastWork) {
     multiply_in_int16(with_small_a(product), kernels);
   } else {
     multiply_in_fp32(product, kernels);

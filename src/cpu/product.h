@@ -43,8 +43,9 @@ struct Matrix {
 
 /// out = alpha * a @ b + beta * addend, summed in fp32 and rounded once.
 ///
-/// `out` has the 16-bit type `precision`. An input has that type too, or is fp32 and is rounded to
-/// it on the way in, which gives the same bits as a cast. `addend` is not read when beta is 0.
+/// Each matrix has the 16-bit type `precision`, or is fp32 and holds values that are rounded to it
+/// as they are read or written, which gives the same bits as a cast. `addend` is not read when beta
+/// is 0.
 /// No input overlaps `out`, and m, n and k are at least 1.
 struct Product {
   Element precision = Element::kBf16;

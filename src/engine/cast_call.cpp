@@ -64,9 +64,13 @@ CastCall::CastCall(const CastPlan& plan, c10::DeviceType device, std::span<c10::
     : plan_(plan), device_(device), args_(args) {}
 
 at::Tensor CastCall::try_directly() {
-  if (plan_.direct == nullptr || device_ != at::kCPU) return {};
+  if (plan_.direct.without_gradients == nullptr || device_ != at::kCPU) return {};
   const at::ScalarType dtype = region_dtype(device_);
   if (!can_read_directly(args_, dtype)) return {};
+  if (needs_gradients(args_)) {
+    return plan_.direct.with_gradients == nullptr ? at::Tensor{}
+                                                  : plan_.direct.with_gradients(args_, dtype);
+  }
   for (const PlannedArgument& argument : plan_.tensors) {
     replace_tensors(args_[argument.index], [&](const at::Tensor& tensor, size_t /*index*/) {
       const bool cached = tensor.defined() && tensor.scalar_type() != dtype &&
@@ -77,7 +81,7 @@ at::Tensor CastCall::try_directly() {
   }
   const c10::impl::ExcludeDispatchKeyGuard below_autograd(
       c10::autograd_dispatch_keyset_with_ADInplaceOrView);
-  return plan_.direct(args_, dtype);
+  return plan_.direct.without_gradients(args_, dtype);
 }
 
 void CastCall::choose_dtypes() {

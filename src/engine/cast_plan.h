@@ -34,10 +34,12 @@ struct CastPlan {
   bool is_aten = false;
   /// The table's rule for batch and instance norm: fp32 parameters let the input keep its dtype.
   bool input_may_stay = false;
-  DirectOp direct = nullptr;
+  DirectOp direct;
 };
 
-inline bool is_aten(const c10::FunctionSchema& schema) { return schema.name().starts_with("aten::"); }
+inline bool is_aten(const c10::FunctionSchema& schema) {
+  return schema.name().starts_with("aten::");
+}
 
 policy::Form form_of(const c10::FunctionSchema& schema);
 

@@ -1,9 +1,14 @@
 #include "engine/direct.h"
 
+#include <ATen/SavedTensorHooks.h>
+#include <ATen/ops/_unsafe_view.h>
+
 #include <algorithm>
 #include <atomic>
 
+#include "cpu/ops/convolution.h"
 #include "cpu/ops/products.h"
+#include "engine/direct_training.h"
 #include "engine/region.h"
 #include "engine/tensors.h"
 
@@ -38,9 +43,13 @@ at::Tensor folded(const at::Tensor& input, const at::Tensor& matrix, const at::T
   return out;
 }
 
+at::Tensor optional_tensor(const c10::IValue& value) {
+  return value.isTensor() ? value.toTensor() : at::Tensor{};
+}
+
 at::Tensor linear(Arguments args, at::ScalarType dtype) {
   const at::Tensor& weight = args[1].toTensor();
-  const at::Tensor bias = args[2].isTensor() ? args[2].toTensor() : at::Tensor{};
+  const at::Tensor bias = optional_tensor(args[2]);
   if (weight.dim() != 2 || (bias.defined() && bias.dim() != 1)) return {};
   return folded(args[0].toTensor(), weight.t(), bias, dtype);
 }
@@ -49,15 +58,62 @@ at::Tensor matmul(Arguments args, at::ScalarType dtype) {
   return folded(args[0].toTensor(), args[1].toTensor(), {}, dtype);
 }
 
+template <int64_t Dims>
+at::Tensor convolution(Arguments args, at::ScalarType dtype) {
+  if (args[1].toTensor().dim() != Dims + 2) return {};
+  return as_direct<cpu::conv_nd>(args, dtype);
+}
+
+at::Tensor trained(const at::Tensor& input, const at::Tensor& weight, const at::Tensor& bias,
+                   bool transposed, at::ScalarType dtype) {
+  // A smaller weight is cast in less time than a custom autograd node takes.
+  constexpr int64_t kLeastWeight = 1 << 17;
+  // Checkpointing demands the same saved tensors twice, and only one pass may be watched.
+  if (weight.dim() != 2 || weight.scalar_type() != at::kFloat || weight.numel() < kLeastWeight ||
+      !weight.is_contiguous() || weight.is_inference() || input.dim() < 2 || input.numel() == 0 ||
+      !input.is_contiguous() || at::SavedTensorDefaultHooks::get_hooks()) {
+    return {};
+  }
+  c10::DimVector sizes(input.sizes());
+  sizes.back() = weight.size(transposed ? 0 : 1);
+  if (input.size(-1) != weight.size(transposed ? 1 : 0) ||
+      (bias.defined() && bias.sizes() != c10::IntArrayRef(sizes.back()))) {
+    return {};
+  }
+  const at::Tensor out = product_with_gradients(input.to(dtype).flatten(0, -2), weight,
+                                                bias.defined() ? bias.to(dtype) : bias, transposed);
+  return input.dim() == 2 ? out : at::_unsafe_view(out, sizes);
+}
+
+at::Tensor trained_linear(Arguments args, at::ScalarType dtype) {
+  return trained(args[0].toTensor(), args[1].toTensor(), optional_tensor(args[2]), true, dtype);
+}
+
+/// GPT-2's layers are written with addmm.
+at::Tensor trained_addmm(Arguments args, at::ScalarType dtype) {
+  const auto is_one = [](const c10::IValue& value) { return value.isInt() && value.toInt() == 1; };
+  if (args[1].toTensor().dim() != 2 || !is_one(args[3]) || !is_one(args[4])) return {};
+  return trained(args[1].toTensor(), args[2].toTensor(), args[0].toTensor(), false, dtype);
+}
+
 }  // namespace
 
 DirectOp find_direct_op(std::string_view name) {
-  if (name == "aten::linear") return linear;
-  if (name == "aten::matmul") return matmul;
-  if (name == "aten::mm") return as_direct<cpu::mm>;
-  if (name == "aten::bmm") return as_direct<cpu::bmm>;
-  if (name == "aten::addmm") return as_direct<cpu::addmm>;
-  return nullptr;
+  if (name == "aten::linear") return {linear, trained_linear};
+  if (name == "aten::addmm") return {as_direct<cpu::addmm>, trained_addmm};
+  if (name == "aten::matmul") return {matmul};
+  if (name == "aten::mm") return {as_direct<cpu::mm>};
+  if (name == "aten::bmm") return {as_direct<cpu::bmm>};
+  if (name == "aten::conv1d") return {convolution<1>};
+  if (name == "aten::conv2d") return {convolution<2>};
+  if (name == "aten::conv3d") return {convolution<3>};
+  return {};
+}
+
+bool needs_gradients(Arguments args) {
+  return std::ranges::any_of(args, [](const c10::IValue& value) {
+    return value.isTensor() && value.toTensor().defined() && needs_gradient(value.toTensor());
+  });
 }
 
 bool can_read_directly(Arguments args, at::ScalarType dtype) {
@@ -66,8 +122,7 @@ bool can_read_directly(Arguments args, at::ScalarType dtype) {
     const at::Tensor& tensor = value.toTensor();
     return tensor.is_cpu() &&
            (tensor.scalar_type() == at::kFloat || tensor.scalar_type() == dtype) &&
-           !needs_gradient(tensor) && is_plain(tensor) &&
-           tensor.storage().nbytes() >= tensor.nbytes();
+           is_plain(tensor) && tensor.storage().nbytes() >= tensor.nbytes();
   };
   return direct_reads_allowed && cpu::precision_of(dtype) && current_watcher() == Watcher::kNone &&
          std::ranges::all_of(args, is_readable);

@@ -39,7 +39,8 @@ Hook::Hook(const c10::OperatorHandle& op) {
   // vmap comes before autocast, and its rules check dtypes as they decompose an op.
   constexpr auto kVmap = c10::DispatchKey::FuncTorchVmapMode;
   auto before_vmap = [this, displaced = dispatch::current_kernel(op, kVmap)](
-                         const c10::OperatorHandle& called, c10::DispatchKeySet keys, Stack& stack) {
+                         const c10::OperatorHandle& called, c10::DispatchKeySet keys,
+                         Stack& stack) {
     const auto plan = plan_for(called);
     const auto device =
         plan && plan->rule != Rule::kKeep ? autocast_device_of(*plan, stack) : std::nullopt;

@@ -29,7 +29,7 @@ enum class Role : uint8_t {
 enum class Quirk : uint8_t {
   kNone,
   kRefusedOnAccelerators,  // As in PyTorch.
-  kFp32SideResults,  // The results after the first are statistics or a softmax.
+  kFp32SideResults,        // The results after the first are statistics or a softmax.
   kUnfusedEncoderLayer,    // The fused op's parts each need their own rule.
 };
 

@@ -62,7 +62,7 @@ inline constexpr std::array kGroups{
       _upsample_nearest_exact2d _upsample_nearest_exact3d upsample_linear1d upsample_bilinear2d
       _upsample_bilinear2d_aa upsample_bicubic2d _upsample_bicubic2d_aa upsample_trilinear3d
       _upsample_lanczos2d_aa affine_grid_generator grid_sampler grid_sampler_2d grid_sampler_3d
-      avg_pool3d reflection_pad1d
+      fractional_max_pool2d fractional_max_pool3d avg_pool3d reflection_pad1d
     )"},
 
     // Ops that lack a 16-bit kernel on some device, or are built on matmuls that must not be
@@ -113,7 +113,7 @@ inline constexpr std::array kGroups{
     Group{Rule::kWidest, Rule::kFollow, Rule::kFollow, R"(
       dot vdot tensordot bilinear _trilinear cross linalg_cross lerp heaviside meshgrid
       cartesian_prod _chunk_cat embedding_bag _embedding_bag _embedding_bag_forward_only
-      fractional_max_pool2d fractional_max_pool3d _weight_norm _softmax_backward_data
+      _weight_norm _softmax_backward_data
       index_put _index_put_impl _unsafe_index_put _unsafe_masked_index_put_accumulate index_add index_copy index_reduce put masked_scatter
       scatter scatter_add scatter_reduce
       isclose allclose

@@ -3,9 +3,8 @@
 import itertools
 
 import torch
-from torch.utils import _pytree as pytree
-
 from support import BF16, FP16, FP32, tensors_in
+from torch.utils import _pytree as pytree
 
 
 def spread(samples, count):

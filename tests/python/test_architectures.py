@@ -5,19 +5,45 @@ import contextlib
 import pytest
 import torch
 import transformers
-
 from support import FP32, amp
 from tiny_models import inputs_for, output_and_gradients, tiny_config
 
-ARCHITECTURES = """
-    bert deberta fnet gpt2 llama gemma2 bloom falcon gpt_neox mixtral qwen3_next mamba rwkv
-    t5 bart xlnet vit beit swinv2 convnext resnet wav2vec2 yoso
-""".split()
+ARCHITECTURES = [
+    "bert",
+    "deberta",
+    "fnet",
+    "gpt2",
+    "llama",
+    "gemma2",
+    "bloom",
+    "falcon",
+    "gpt_neox",
+    "mixtral",
+    "qwen3_next",
+    "mamba",
+    "opt",
+    "t5",
+    "bart",
+    "xlnet",
+    "vit",
+    "beit",
+    "swinv2",
+    "convnext",
+    "resnet",
+    "wav2vec2",
+    "yoso",
+]
 
 
 OVERRIDES = {
-    "rwkv": {"attention_hidden_size": 64},
-    "swinv2": {"embed_dim": 24, "hidden_size": 192, "window_size": 4},
+    "swinv2": {
+        "embed_dim": 32,
+        "hidden_size": 64,
+        "window_size": 4,
+        "depths": [2, 2],
+        "num_heads": [2, 4],
+        "num_layers": 2,
+    },
 }
 
 

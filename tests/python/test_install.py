@@ -5,11 +5,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from support import BF16, FP16, FP32, amp, fake_region, run_python, stock
 from torch import nn
 from torch._subclasses import FakeTensorMode
-
-import castwise
-from support import BF16, FP16, FP32, amp, fake_region, run_python, stock
 
 
 def test_importing_changes_nothing_and_uninstall_restores_the_dispatcher():

@@ -4,12 +4,12 @@ import inspect
 import pytest
 import torch
 import transformers
+from support import BF16, FP16, FP32, amp
+from tiny_models import inputs_for, tiny_config
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import castwise
-from support import BF16, FP16, FP32, amp
-from tiny_models import inputs_for, tiny_config
 
 
 @pytest.fixture

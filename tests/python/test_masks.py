@@ -3,9 +3,8 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from torch._subclasses import FakeTensorMode
-
 from support import FP16, FP32, amp, fake_region, run_like_fp32
+from torch._subclasses import FakeTensorMode
 
 # The last row is wholly masked, so an infinite mask would give NaN there.
 MASKED = torch.ones(4, 4).tril().bool()

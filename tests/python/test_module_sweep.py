@@ -4,10 +4,9 @@ import copy
 
 import pytest
 import torch
-from torch.testing._internal.common_modules import module_db
-
 from support import BF16, FP16, FP32, amp, tensors_in
 from sweep import Inputs, disagreement, gradients, representable, spread
+from torch.testing._internal.common_modules import module_db
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -17,7 +16,7 @@ def modules_and_inputs(info, training):
     for sample in spread([s for s in samples if s.forward_input is not None], 4):
         module = info.module_cls(*sample.constructor_input.args, **sample.constructor_input.kwargs)
         inputs = Inputs(sample.forward_input.args, sample.forward_input.kwargs)
-        module(*inputs.build()[0], **inputs.build()[1])  # Gives lazy modules their weights.
+        module.float()(*inputs.build()[0], **inputs.build()[1])  # Gives lazy modules their weights.
         for tensor in [*module.parameters(), *module.buffers()]:
             tensor.requires_grad_(isinstance(tensor, torch.nn.Parameter))
             if tensor.dtype == FP32:

@@ -2,10 +2,10 @@
 
 import pytest
 import torch
+from support import FP32, cast_floats, stock, tensors_in
 from torch.testing._internal.autocast_test_lists import AutocastCPUTestLists, AutocastTestLists
 
 import castwise
-from support import FP32, cast_floats, stock, tensors_in
 
 MODULES = {"torch": torch, "nn": torch._C._nn, "linalg": torch._C._linalg, "methods": None}
 LISTS = {"cpu": AutocastCPUTestLists, "cuda": AutocastTestLists}

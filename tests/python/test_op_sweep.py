@@ -4,12 +4,11 @@ import logging
 
 import pytest
 import torch
+from support import BF16, FP16, FP32, amp, fake_region, tensors_in
+from sweep import Inputs, disagreement, gradients, spread
 from torch._subclasses import FakeTensorMode
 from torch.testing._internal import common_methods_invocations as invocations
 from torch.utils import _pytree as pytree
-
-from support import BF16, FP16, FP32, amp, fake_region, tensors_in
-from sweep import Inputs, disagreement, gradients, spread
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 

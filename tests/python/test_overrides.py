@@ -3,10 +3,10 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from support import BF16, FP16, FP32, CastCounter, amp, stock
 from torch import nn
 
 import castwise
-from support import BF16, FP16, FP32, CastCounter, amp, stock
 
 
 @torch.library.custom_op("castwise_test::attend", mutates_args=["total"])
@@ -64,8 +64,12 @@ def test_a_custom_op_uses_the_weight_cache():
 
 @pytest.mark.parametrize(
     "op",
-    ["aten::layer_norm", "aten::layer_norm.default"]
-    + [torch.ops.aten.layer_norm, torch.ops.aten.layer_norm.default],
+    [
+        "aten::layer_norm",
+        "aten::layer_norm.default",
+        torch.ops.aten.layer_norm,
+        torch.ops.aten.layer_norm.default,
+    ],
 )
 def test_a_norm_can_keep_the_low_dtype(op):
     norm, x = nn.LayerNorm(8), torch.randn(2, 8).bfloat16()

@@ -5,10 +5,9 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
+from support import BF16, FP16, FP32, amp, assert_near, run_like_fp32, tensors_in
 from torch import distributions, nn
 from torch.nn.utils import rnn
-
-from support import BF16, FP16, FP32, amp, assert_near, run_like_fp32, tensors_in
 
 
 @pytest.fixture
@@ -92,8 +91,17 @@ def test_other_dtypes_are_never_cast_and_real_errors_still_raise():
 
 @pytest.mark.parametrize(
     "function",
-    [torch.sum, torch.nansum, torch.var, torch.norm, torch.trace, lambda h: h.cumsum(0)]
-    + [lambda h: (h / 2048).exp(), lambda h: h.pow(2).mean(), lambda h: F.rms_norm(h, [8])],
+    [
+        torch.sum,
+        torch.nansum,
+        torch.var,
+        torch.norm,
+        torch.trace,
+        lambda h: h.cumsum(0),
+        lambda h: (h / 2048).exp(),
+        lambda h: h.pow(2).mean(),
+        lambda h: F.rms_norm(h, [8]),
+    ],
 )
 def test_fp16_does_not_overflow(function):
     h = torch.linspace(20000, 60000, 64).view(8, 8).half()

@@ -5,12 +5,12 @@ import functools
 import pytest
 import torch
 import torch.nn.functional as F
+from support import BF16, FP32, amp, assert_near, run_like_fp32, stock
 from torch import nn
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils import checkpoint
 
 import castwise
-from support import BF16, FP32, amp, assert_near, run_like_fp32, stock
 
 
 @pytest.fixture
@@ -85,8 +85,11 @@ SELECTIVE = functools.partial(
 @pytest.mark.parametrize("frozen", [False, True])
 @pytest.mark.parametrize(
     "options",
-    [{"use_reentrant": True}, {"use_reentrant": False}]
-    + [{"use_reentrant": False, "context_fn": SELECTIVE}],
+    [
+        {"use_reentrant": True},
+        {"use_reentrant": False},
+        {"use_reentrant": False, "context_fn": SELECTIVE},
+    ],
     ids=["reentrant", "plain", "selective"],
 )
 def test_checkpointing_changes_no_gradient(options, frozen, net, x):

@@ -8,11 +8,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers
+from support import BF16, FP16, CastCounter, amp, pretrained
 from torch import nn
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from castwise._C import cache_usage
-from support import BF16, FP16, CastCounter, amp, pretrained
 
 WIDTH = 256
 

@@ -34,7 +34,7 @@ def machine(device: torch.device) -> str:
 
 def table(summary: Summary) -> Group:
     rows = Table("", box=box.SIMPLE_HEAD)
-    for heading in ("time", "vs fp32", "vs stock", "peak memory", "error vs fp32"):
+    for heading in ("time", "vs fp32", "vs stock", "peak memory", "error"):
         rows.add_column(heading, justify="right")
     stock = next(result for result in summary.results if result.engine == "stock")
     for result in summary.results:

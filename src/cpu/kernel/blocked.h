@@ -16,14 +16,15 @@ enum class Side : uint8_t { kA, kB };
 template <class Route>
 class Blocked {
  public:
-  Blocked(const Product& product, const Route& route) : product_(product), route_(route) {}
+  Blocked(const Product& product, const Route& route)
+      : product_(product), route_(route), slab_rows_(choose_slab_rows(product)) {}
 
   void run() const {
-    const int64_t rows = even_share(product_.m, kChunkRows, kSlabRows);
+    const int64_t rows = even_share(product_.m, kChunkRows, slab_rows_);
     const int64_t depth = even_share(product_.k, kChunkDepth, kBlockDepth<Route>);
     const bool in_parts = depth < product_.k;
     const int64_t cols = in_parts ? even_share(product_.n, kChunkCols, kSlabCols) : product_.n;
-    const Scratch packed_a(rows / kSlabRows * slab_size(kSlabRows, depth) * kVectorBytes);
+    const Scratch packed_a(rows / slab_rows_ * slab_size(slab_rows_, depth) * kVectorBytes);
     const Scratch partial_sums(in_parts ? rows * cols * size_of(Element::kFp32) : 0);
 
     Chunk chunk{.packed_a = packed_a.as<Words>(),
@@ -61,6 +62,15 @@ class Blocked {
     return round_up(total <= limit ? total : ceil_div(total, ceil_div(total, limit)), unit);
   }
 
+  /// Lower slabs, where full ones are too few to divide evenly among the threads.
+  static int64_t choose_slab_rows(const Product& product) {
+    const int64_t threads = available_threads();
+    const int64_t a_slabs = ceil_div(product.m, kSlabRows);
+    const int64_t b_slabs = ceil_div(product.n, kSlabCols);
+    if (a_slabs * b_slabs >= 8 * threads || b_slabs % threads == 0) return kSlabRows;
+    return round_up(ceil_div(product.m, round_up(a_slabs, threads)), 16);
+  }
+
   static int64_t slab_size(int64_t lines, int64_t depth) {
     return lines / kLanes * ceil_div(depth, kBlockDepth<Route>) * kStripSize<Route>;
   }
@@ -73,8 +83,8 @@ class Blocked {
   }
 
   Piece piece_of_a(const Chunk& chunk, int64_t slab) const {
-    const int64_t row = slab * kSlabRows;
-    return {product_.a, chunk.row + row, lesser(kSlabRows, chunk.rows - row), chunk.at,
+    const int64_t row = slab * slab_rows_;
+    return {product_.a, chunk.row + row, lesser(slab_rows_, chunk.rows - row), chunk.at,
             chunk.depth};
   }
 
@@ -85,11 +95,11 @@ class Blocked {
   }
 
   void run_chunk(const Chunk& chunk) const {
-    const int64_t a_slabs = ceil_div(chunk.rows, kSlabRows);
-    parallel(a_slabs, kSlabRows * chunk.depth * kPackCost, [&](int64_t begin, int64_t end) {
+    const int64_t a_slabs = ceil_div(chunk.rows, slab_rows_);
+    parallel(a_slabs, slab_rows_ * chunk.depth * kPackCost, [&](int64_t begin, int64_t end) {
       for (int64_t slab = begin; slab < end; ++slab) {
         pack(Side::kA, piece_of_a(chunk, slab),
-             chunk.packed_a + slab * slab_size(kSlabRows, chunk.depth), chunk.col == 0);
+             chunk.packed_a + slab * slab_size(slab_rows_, chunk.depth), chunk.col == 0);
       }
     });
     const int64_t pairs = a_slabs * ceil_div(chunk.cols, kSlabCols);
@@ -100,7 +110,7 @@ class Blocked {
 
   /// Pairs of slabs are numbered with a running fastest.
   void multiply_pairs(const Chunk& chunk, int64_t begin, int64_t end) const {
-    const int64_t a_slabs = ceil_div(chunk.rows, kSlabRows);
+    const int64_t a_slabs = ceil_div(chunk.rows, slab_rows_);
     const Scratch packed_b(slab_size(kSlabCols, chunk.depth) * kVectorBytes);
     alignas(64) float whole_sums[kSlabRows * kSlabCols];
 
@@ -116,9 +126,9 @@ class Blocked {
         const Piece a = piece_of_a(chunk, pair - first_pair);
         float* sums = chunk.partial_sums == nullptr
                           ? whole_sums
-                          : chunk.partial_sums + pair * kSlabRows * kSlabCols;
+                          : chunk.partial_sums + pair * slab_rows_ * kSlabCols;
         multiply_slabs<Route>(
-            chunk.packed_a + (pair - first_pair) * slab_size(kSlabRows, chunk.depth), a.lines,
+            chunk.packed_a + (pair - first_pair) * slab_size(slab_rows_, chunk.depth), a.lines,
             packed_b.as<Words>(), b.lines, chunk.depth, sums, chunk.at == 0, next);
         if (chunk.at + chunk.depth < product_.k) continue;
         finish_tile<Route::kPrecision, kSlabRows, kSlabCols>(
@@ -129,6 +139,7 @@ class Blocked {
 
   const Product& product_;
   const Route& route_;
+  int64_t slab_rows_;
 };
 
 }  // namespace castwise::cpu::CASTWISE_ISA

@@ -15,23 +15,38 @@ struct Sums {
   int64_t cols;
 };
 
-template <Element Precision, class AddendReader>
+template <class OutReader, class AddendReader>
 void finish_rows(const Product& product, const Sums sums) {
   const Matrix out = product.out.from(sums.first_row, sums.first_col);
   const Matrix addend = product.addend.from(sums.first_row, sums.first_col);
   const Floats alpha = broadcast(product.alpha);
   const Floats beta = broadcast(product.beta);
   const bool has_addend = product.beta != 0;
+  const int64_t whole = out.col_stride == 1 ? sums.cols / kLanes * kLanes : 0;
 
   for (int64_t row = 0; row < sums.rows; ++row) {
-    auto* target = static_cast<uint16_t*>(out.data) + row * out.row_stride;
+    auto* target = static_cast<typename OutReader::Stored*>(out.data) + row * out.row_stride;
     const auto* extra =
         static_cast<const typename AddendReader::Stored*>(addend.data) + row * addend.row_stride;
     const bool same_addend = has_addend && addend.col_stride == 0;
     Floats added = same_addend ? read_some<AddendReader>(extra, 0, kLanes) : Floats{};
-    for (int64_t col = 0; col < sums.cols; col += kLanes) {
+    const float* source = sums.data + row * sums.stride;
+    int64_t col = 0;
+    // The usual cases, free of branches: for a small depth this pass is a large share of the work.
+    if (!has_addend) {
+      for (; col < whole; col += kLanes) {
+        store(target + col, OutReader::stored(alpha * load<Floats>(source + col)));
+      }
+    } else if (addend.col_stride == 1) {
+      for (; col < whole; col += kLanes) {
+        const Floats value = alpha * load<Floats>(source + col);
+        store(target + col,
+              OutReader::stored(multiply_add(beta, AddendReader::floats(extra + col), value)));
+      }
+    }
+    for (; col < sums.cols; col += kLanes) {
       const int64_t count = sums.cols - col;
-      Floats value = alpha * load<Floats>(sums.data + row * sums.stride + col);
+      Floats value = alpha * load<Floats>(source + col);
       if (has_addend) {
         if (!same_addend) {
           added =
@@ -39,7 +54,7 @@ void finish_rows(const Product& product, const Sums sums) {
         }
         value = multiply_add(beta, added, value);
       }
-      const Halves result = narrow<Precision>(value);
+      const auto result = OutReader::stored(value);
       if (out.col_stride == 1 && count >= kLanes) [[likely]] {
         store(target + col, result);
       } else {
@@ -53,8 +68,9 @@ void finish_rows(const Product& product, const Sums sums) {
 
 template <Element Precision>
 void finish(const Product& product, const Sums& sums) {
-  with_reader<Precision>(product.addend.element, [&]<class Reader>(Reader) {
-    finish_rows<Precision, Reader>(product, sums);
+  with_reader<Precision>(product.out.element, [&]<class Out>(Out) {
+    with_reader<Precision>(product.addend.element,
+                           [&]<class Addend>(Addend) { finish_rows<Out, Addend>(product, sums); });
   });
 }
 

@@ -29,8 +29,8 @@ constexpr double kToleratedVariance = 0.25;
 constexpr double kRoundingVariance = 0x1p-14 / 12;
 
 /// For each row and column of the row-major `out`, the sum of 4^e over its values.
-inline void sum_binades(const Matrix& out, int64_t rows, int64_t cols, float* of_rows,
-                        float* of_cols) {
+template <class Reader>
+void sum_binades(const Matrix& out, int64_t rows, int64_t cols, float* of_rows, float* of_cols) {
   // The bands depend on the shape alone, so the sums are the same on any number of threads.
   const int64_t band_rows = round_up(ceil_div(rows, 32), 32);
   const int64_t bands = ceil_div(rows, band_rows);
@@ -40,13 +40,12 @@ inline void sum_binades(const Matrix& out, int64_t rows, int64_t cols, float* of
   parallel(bands, band_rows * cols * 8, [&](int64_t begin, int64_t end) {
     std::memset(band_sums + begin * width, 0, (end - begin) * width * sizeof(float));
     for (int64_t row = begin * band_rows; row < lesser(end * band_rows, rows); ++row) {
-      const auto* values = static_cast<const uint16_t*>(out.from(row, 0).data);
+      const auto* values = static_cast<const typename Reader::Stored*>(out.from(row, 0).data);
       float* sums = band_sums + row / band_rows * width;
       const int64_t stride = out.col_stride;
       Floats total{};
       for (int64_t col = 0; col < cols; col += kLanes) {
-        const Floats value =
-            read_some<NarrowReader<Element::kBf16>>(values + col * stride, stride, cols - col);
+        const Floats value = read_some<Reader>(values + col * stride, stride, cols - col);
         const auto binade = bits_as<Floats>(bits_as<Words>(value) & 0x7F800000);
         total += binade * binade;
         store(sums + col, load<Floats>(sums + col) + binade * binade);
@@ -127,12 +126,15 @@ inline void flag_noisy_lines(const Product& product, const OperandStats& a, cons
                              int64_t blocks, bool* doubtful_rows, bool* doubtful_cols) {
   const Scratch of_rows(round_up(product.m, kLanes) * size_of(Element::kFp32));
   const Scratch of_cols(round_up(product.n, kLanes) * size_of(Element::kFp32));
-  if (product.out.col_stride == 1) {
-    sum_binades(product.out, product.m, product.n, of_rows.as<float>(), of_cols.as<float>());
-  } else {
-    sum_binades(product.out.transposed(), product.n, product.m, of_cols.as<float>(),
-                of_rows.as<float>());
-  }
+  with_reader<Element::kBf16>(product.out.element, [&]<class Reader>(Reader) {
+    if (product.out.col_stride == 1) {
+      sum_binades<Reader>(product.out, product.m, product.n, of_rows.as<float>(),
+                          of_cols.as<float>());
+    } else {
+      sum_binades<Reader>(product.out.transposed(), product.n, product.m, of_cols.as<float>(),
+                          of_rows.as<float>());
+    }
+  });
   // The dither stops 2^-9 short of half a step. That bias can add up along the depth, and at a
   // depth of 2^16 it may match the noise.
   const double alpha = product.alpha;

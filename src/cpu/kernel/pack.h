@@ -59,6 +59,8 @@ template <class Route, class Reader>
 void pack_across_lines(const Matrix source, int64_t lines, int64_t depth, Words* target) {
   constexpr int kDepth = Route::kCellDepth;
   const int64_t whole = source.row_stride == 1 ? lines / kLanes * kLanes : 0;
+  constexpr int kRunsAhead = 8;
+  const int64_t run_bytes = whole * size_of(source.element);
   for (int64_t at = 0; at < depth; at += kDepth, ++target) {
     const auto* first =
         static_cast<const typename Reader::Stored*>(source.data) + at * source.col_stride;
@@ -66,6 +68,11 @@ void pack_across_lines(const Matrix source, int64_t lines, int64_t depth, Words*
     Floats values[kDepth];
     int64_t line = 0;
     if (at + kDepth <= depth) {
+      // The hardware's prefetcher does not follow runs that lie pages apart.
+      for (int d = kRunsAhead; d < kRunsAhead + kDepth; ++d) {
+        const auto* run = reinterpret_cast<const char*>(first + d * source.col_stride);
+        for (int64_t byte = 0; byte < run_bytes + 63; byte += 64) __builtin_prefetch(run + byte);
+      }
       for (; line < whole; line += kLanes, cell += kStripSize<Route>) {
         CASTWISE_UNROLL
         for (int d = 0; d < kDepth; ++d) {

@@ -1,4 +1,5 @@
-// How stored elements become vectors of 16-bit values. Every kernel is a template over a reader.
+// How stored elements become vectors of 16-bit values. Every kernel is a template over a reader,
+// whose `stored` is the way back.
 #pragma once
 
 #include "cpu/kernel/lanes.h"
@@ -34,6 +35,8 @@ struct NarrowReader {
     }
   }
 
+  static CASTWISE_INLINE Halves stored(Floats value) { return narrow<Precision>(value); }
+
   /// 2 * kLanes elements, two to a lane.
   static CASTWISE_INLINE Words pairs(const Stored* source) { return load<Words>(source); }
 };
@@ -43,12 +46,16 @@ template <Element Precision>
 struct RoundingReader {
   using Stored = float;
 
-  static CASTWISE_INLINE Floats floats(const Stored* source) {
+  static CASTWISE_INLINE Floats stored(Floats value) {
     if constexpr (Precision == Element::kBf16) {
-      return bits_as<Floats>(round_to_bf16(load<Floats>(source)) & 0xFFFF0000);
+      return bits_as<Floats>(round_to_bf16(value) & 0xFFFF0000);
     } else {
-      return from_fp16(to_fp16(load<Floats>(source)));
+      return from_fp16(to_fp16(value));
     }
+  }
+
+  static CASTWISE_INLINE Floats floats(const Stored* source) {
+    return stored(load<Floats>(source));
   }
 
   static CASTWISE_INLINE Words pairs(const Stored* source)

@@ -8,6 +8,8 @@
 #include <algorithm>
 
 #include "cpu/kernels.h"
+#include "cpu/ops/convolution.h"
+#include "cpu/ops/gelu.h"
 #include "cpu/ops/products.h"
 
 namespace castwise::cpu {
@@ -40,7 +42,8 @@ const std::vector<Takeover>& takeovers() {
       {{"addmv", "addmv_", "addmv.out"}, addmv, Otherwise::kStock},
       {{"addbmm", "addbmm_", "addbmm.out"}, addbmm, Otherwise::kStock},
       {{"_addmm_activation", "_addmm_activation.out"}, addmm_activation, Otherwise::kStock},
-      {{"_convolution"}, nullptr, Otherwise::kWiden},
+      {{"gelu"}, gelu, Otherwise::kStock},
+      {{"_convolution"}, convolution, Otherwise::kWiden},
       {{"convolution_backward"}, nullptr, Otherwise::kWiden},
       {{"_scaled_dot_product_flash_attention_for_cpu"}, nullptr, Otherwise::kWidenAndNarrowFirst},
       {{"_scaled_dot_product_flash_attention_for_cpu_backward"}, nullptr, Otherwise::kWiden},
@@ -146,7 +149,7 @@ class CpuKernel {
 
 std::optional<Element> precision_of(at::ScalarType dtype) {
   if (dtype != at::kBFloat16 && dtype != at::kHalf) return std::nullopt;
-  const Element precision = dtype == at::kHalf ? Element::kFp16 : Element::kBf16;
+  const Element precision = element_of(dtype);
   const bool leave_to_onednn = has_matrix_instructions(precision) && at::hasMKLDNN() &&
                                at::globalContext().userEnabledMkldnn();
   return leave_to_onednn ? std::nullopt : std::optional(precision);

@@ -12,6 +12,11 @@ namespace castwise::cpu {
 /// PyTorch's kernels come back when the registrations are destroyed.
 std::vector<dispatch::Registration> register_kernels();
 
+inline Element element_of(at::ScalarType dtype) {
+  if (dtype == at::kFloat) return Element::kFp32;
+  return dtype == at::kHalf ? Element::kFp16 : Element::kBf16;
+}
+
 /// The element type of `dtype`, if it is one that our kernels should compute in on this CPU.
 std::optional<Element> precision_of(at::ScalarType dtype);
 

@@ -17,10 +17,8 @@ int64_t stride_from_end(const at::Tensor& tensor, int64_t back) {
 }
 
 Matrix matrix_of(const at::Tensor& tensor, const void* data) {
-  const Element element = tensor.scalar_type() == at::kFloat  ? Element::kFp32
-                          : tensor.scalar_type() == at::kHalf ? Element::kFp16
-                                                              : Element::kBf16;
-  return {const_cast<void*>(data), element, stride_from_end(tensor, 2), stride_from_end(tensor, 1)};
+  return {const_cast<void*>(data), element_of(tensor.scalar_type()), stride_from_end(tensor, 2),
+          stride_from_end(tensor, 1)};
 }
 
 /// Asking for a mutable pointer would count as a write, and empty the weight cache.
@@ -66,7 +64,7 @@ c10::DimVector TensorProduct::sizes() const {
 void TensorProduct::write_to(const at::Tensor& out) const {
   const Matrix target = matrix_of(out, out.mutable_data_ptr());
   const bool adds = addend.defined() && beta != 0;
-  const Product product{.precision = target.element,
+  const Product product{.precision = element_of(dtype),
                         .m = a.size(-2),
                         .n = b.size(-1),
                         .k = a.size(-1),

@@ -20,7 +20,7 @@ struct TensorProduct {
   bool is_valid() const;
   c10::DimVector sizes() const;
 
-  /// `out` has the product's sizes and dtype, any strides, and no overlap with an input.
+  /// `out` has the product's sizes, its dtype or fp32, any strides, and no overlap with an input.
   void write_to(const at::Tensor& out) const;
   at::Tensor compute() const;
 };

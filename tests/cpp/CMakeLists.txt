@@ -1,0 +1,17 @@
+include(FetchContent)
+set(INSTALL_GTEST OFF)
+FetchContent_Declare(googletest
+  URL https://github.com/google/googletest/archive/refs/tags/v1.15.2.tar.gz
+  FIND_PACKAGE_ARGS NAMES GTest)
+FetchContent_MakeAvailable(googletest)
+include(GoogleTest)
+
+# The kernels are not exported, so their tests link the objects.
+add_executable(kernel_tests matmul_test.cpp int16_test.cpp ${CASTWISE_KERNEL_OBJECTS})
+target_link_libraries(kernel_tests PRIVATE castwise_objects GTest::gtest_main)
+
+add_executable(api_tests api_test.cpp)
+target_link_libraries(api_tests PRIVATE castwise GTest::gtest_main)
+
+gtest_discover_tests(kernel_tests DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60)
+gtest_discover_tests(api_tests DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60)

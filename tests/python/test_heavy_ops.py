@@ -1,0 +1,102 @@
+"""16-bit convolution, attention and GELU on the CPU, against fp64."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support import BF16, FP16, amp, stock
+
+FORMATS = {1: torch.contiguous_format, 2: torch.channels_last, 3: torch.channels_last_3d}
+
+
+def assert_matches_fp64(function, inputs, roundings=1):
+    """Checks the result and the gradients, in the 2-norm."""
+    exact = [t.detach().double().requires_grad_() for t in inputs]
+    got, want = function(*(t.requires_grad_() for t in inputs)), function(*exact)
+    seed = torch.randn_like(got)
+    found = [got, *torch.autograd.grad(got, inputs, seed)]
+    wanted = [want, *torch.autograd.grad(want, exact, seed.double())]
+    for ours, theirs in zip(found, wanted, strict=True):
+        assert (ours.dtype, ours.shape) == (inputs[0].dtype, theirs.shape)
+        assert (ours - theirs).norm() <= roundings * torch.finfo(ours.dtype).eps * theirs.norm()
+    return got
+
+
+@settings(max_examples=150)
+@given(data=st.data(), dims=st.integers(1, 3), dtype=st.sampled_from([BF16, FP16]))
+def test_convolutions(data, dims, dtype):
+    def each_dim(low, high):
+        return data.draw(st.tuples(*[st.integers(low, high)] * dims))
+
+    groups, transposed = data.draw(st.sampled_from([(1, False)] * 4 + [(2, False), (1, True)]))
+    channels, filters = data.draw(st.sampled_from([(2, 4), (4, 32), (34, 50)]))
+    shape = (channels, filters) if transposed else (filters, channels // groups)
+    x = torch.randn(data.draw(st.integers(1, 3)), channels, *each_dim(7, 9 if dims == 3 else 40))
+    weight, bias = torch.randn(*shape, *each_dim(1, 3)), torch.randn(filters)
+    x, weight = (
+        t.contiguous(memory_format=FORMATS[dims]) if data.draw(st.booleans()) else t
+        for t in (x, weight)
+    )
+    op = getattr(F, f"conv{'_transpose' * transposed}{dims}d")
+    options = {"stride": each_dim(1, 2), "dilation": each_dim(1, 2), "groups": groups}
+    options["padding"] = each_dim(0, 0 if transposed else 2)
+
+    got = assert_matches_fp64(
+        lambda *t: op(*t, **options), [t.to(dtype) for t in (x, weight, bias)]
+    )
+    with amp(dtype):
+        assert torch.equal(op(x, weight, bias, **options), got)
+    if dims == 2:
+        assert got.is_contiguous() == op(x, weight, bias, **options).is_contiguous()
+
+
+@pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last])
+@pytest.mark.parametrize("shape", [(1, 64, 101, 67), (45, 64, 10, 10)])
+def test_convolutions_that_take_several_chunks(shape, memory_format):
+    x = torch.randn(shape).to(BF16, memory_format=memory_format)
+    weight = torch.randn(32, 64, 3, 3).bfloat16()
+    assert_matches_fp64(lambda *t: F.conv2d(*t, padding=1), [x, weight])
+
+
+@pytest.mark.parametrize("mask", ["none", "causal", "boolean", "additive"])
+def test_attention(mask, low):
+    allowed = torch.rand(40, 40) < 0.8
+
+    def attend(q, k, v):
+        masks = {"boolean": allowed, "additive": allowed.to(q.dtype)}
+        return F.scaled_dot_product_attention(
+            q, k, v, masks.get(mask), is_causal=mask == "causal", enable_gqa=True
+        )
+
+    inputs = [torch.randn(2, heads, 40, 16).to(low) for heads in (4, 2, 2)]
+    assert_matches_fp64(attend, inputs, roundings=2)
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+def test_onednns_lstm_layer():
+    def layer(x, w_ih, w_hh, bias, state):
+        sizes = {"mode": 2, "hidden_size": 8, "num_layers": 1, "batch_sizes": []}
+        flags = dict.fromkeys(("reverse", "bidirectional", "batch_first"), False)
+        return torch.mkldnn_rnn_layer(
+            x, w_ih, w_hh, bias, bias, state, state, has_biases=True, train=True, **sizes, **flags
+        )[0]
+
+    shapes = [(5, 3, 8), (32, 8), (32, 8), (32,), (3, 8)]
+    narrow = [(torch.randn(shape) / 2).bfloat16().requires_grad_() for shape in shapes]
+    wide = [t.detach().float().requires_grad_() for t in narrow]
+    got, want = layer(*narrow), layer(*wide)
+    found = [got, *torch.autograd.grad(got, narrow, torch.ones_like(got))]
+    wanted = [want, *torch.autograd.grad(want, wide, torch.ones_like(want))]
+    for ours, theirs in zip(found, wanted, strict=True):
+        assert ours.dtype == BF16
+        assert (ours - theirs).norm() <= 0.02 * theirs.norm()
+
+
+@pytest.mark.parametrize("approximate", ["none", "tanh"])
+def test_gelu_gives_pytorchs_bits_for_every_input(approximate, low):
+    every = torch.arange(-(2**15), 2**15).to(torch.int16).view(low).view(256, 256)
+    with stock():
+        want = F.gelu(every, approximate=approximate)
+    got = F.gelu(every.T, approximate=approximate).T
+    torch.testing.assert_close(got, want, rtol=0, atol=0, equal_nan=True)
