@@ -4,6 +4,7 @@ import importlib.util
 from collections.abc import Iterable
 
 import torch
+from torch._library.custom_ops import CustomOpDef
 
 from castwise._compile import invalidating_compiled_code
 from castwise._handle import Handle
@@ -61,7 +62,7 @@ def rule(op: object) -> str:
 
 
 def op_name(caller: str, op: object) -> str:
-    if isinstance(op, torch.library.CustomOpDef):
+    if isinstance(op, CustomOpDef):
         op = op._opoverload
     if isinstance(op, torch._ops.OpOverload):
         return f"{op._schema.name}.{op._overloadname}"

@@ -58,7 +58,9 @@ def _listed_by_transformers(model: nn.Module) -> list[nn.Module | torch.Tensor]:
     """An entry is the end of a name, and may name a parameter rather than a module."""
     chosen: list[nn.Module | torch.Tensor] = []
     for owner in model.modules():
-        entries = [entry for name in _TRANSFORMERS_LISTS for entry in getattr(owner, name, 0) or ()]
+        entries = [
+            entry for name in _TRANSFORMERS_LISTS for entry in getattr(owner, name, None) or ()
+        ]
         if not entries:
             continue
         listed = re.compile("|".join(rf"(?:.*\.)?{fnmatch.translate(entry)}" for entry in entries))

@@ -19,9 +19,10 @@ constexpr int64_t kInt16LeastDepth = 48;
 constexpr int64_t kInt16LeastWork = 1 << 21;
 
 /// The kernels keep a in the cache and stream b, so a should be the smaller. Turning the product
-/// makes its output column-major, which is worth it only for a clear difference.
+/// makes its output column-major, which takes a clear difference and some depth to repay.
 Product with_small_a(const Product& product) {
-  const bool turn = product.n <= kFewRows ? product.m > product.n : product.m > 2 * product.n;
+  const bool repays = product.m > 2 * product.n && (product.k >= 64 || product.n < 16);
+  const bool turn = product.n <= kFewRows ? product.m > product.n : repays;
   return turn ? product.transposed() : product;
 }
 

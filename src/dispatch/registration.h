@@ -13,7 +13,7 @@ class Library;
 
 namespace castwise::dispatch {
 
-using Stack = torch::jit::Stack;
+using torch::jit::Stack;
 using Kernel = std::function<void(const c10::OperatorHandle&, c10::DispatchKeySet, Stack&)>;
 
 /// The dispatcher is not synchronised: create and destroy these while no other thread runs ops.

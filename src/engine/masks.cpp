@@ -19,10 +19,11 @@ bool has_wider_range(const at::Tensor& tensor, at::ScalarType dtype) {
   return own == at::kFloat || own == at::kDouble || (own == at::kBFloat16 && dtype == at::kHalf);
 }
 
-at::Tensor clamp_finite(const at::Tensor& tensor, double low, std::optional<at::Scalar> high) {
+at::Tensor clamp_finite(const at::Tensor& tensor, double low,
+                        const std::optional<at::Scalar>& high) {
   // bf16 would round fp16's limit up, past the range.
   const at::Tensor wide = tensor.scalar_type() == at::kBFloat16 ? tensor.to(at::kFloat) : tensor;
-  return at::where(wide.isinf(), wide, wide.clamp(low, std::move(high)));
+  return at::where(wide.isinf(), wide, wide.clamp(low, high));
 }
 
 }  // namespace

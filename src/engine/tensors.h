@@ -60,7 +60,7 @@ void replace_tensors(c10::IValue& value, const Replace& replace) {
     list->set(index, std::move(replacement));
   });
   if (single.defined()) value = std::move(single);
-  if (list) value = std::move(*list);
+  if (list) value = *list;
 }
 
 }  // namespace castwise::engine

@@ -36,7 +36,7 @@ struct Entry {
 /// The casts of one storage.
 struct Record {
   c10::weak_intrusive_ptr<c10::StorageImpl> storage;
-  std::vector<Entry> entries = {};
+  std::vector<Entry> entries;
   bool watched = false;
   /// Changes with each new watch, so that a cast begun under an older one is not kept.
   uint64_t watch_number = 0;

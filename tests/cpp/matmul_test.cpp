@@ -47,9 +47,9 @@ class Matmul : public EachBuild {
       const bool agrees = std::isfinite(want)
                               ? std::abs(got - want) <= tolerance
                               : got == want || (std::isnan(got) && std::isnan(want));
-      ASSERT_TRUE(agrees && (std::isnan(got) || got == rounded(got, problem.precision)))
-          << got << " for " << want << " at " << i << " of " << problem.m << " x " << problem.n
-          << " x " << problem.k;
+      const bool is_rounded = std::isnan(got) || got == rounded(got, problem.precision);
+      ASSERT_TRUE(agrees && is_rounded) << got << " for " << want << " at " << i << " of "
+                                        << problem.m << " x " << problem.n << " x " << problem.k;
     }
   }
 };

@@ -97,8 +97,8 @@ struct Problem {
 
   /// Row-major.
   std::vector<Exact> exact() const {
-    std::vector<double> b_values;
-    for (int64_t i = 0; i < k * n; ++i) b_values.push_back(rounded(b.at(i / n, i % n), precision));
+    std::vector<double> b_values(k * n);
+    for (int64_t i = 0; i < k * n; ++i) b_values[i] = rounded(b.at(i / n, i % n), precision);
     std::vector<Exact> sums(m * n, {0, 0});
     const auto add = [](Exact& sum, double term) {
       sum = {sum.value + term, sum.magnitude + std::abs(term)};

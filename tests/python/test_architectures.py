@@ -9,32 +9,10 @@ from support import FP32, amp
 from tiny_models import inputs_for, output_and_gradients, tiny_config
 
 ARCHITECTURES = [
-    "bert",
-    "deberta",
-    "fnet",
-    "gpt2",
-    "llama",
-    "gemma2",
-    "bloom",
-    "falcon",
-    "gpt_neox",
-    "mixtral",
-    "qwen3_next",
-    "mamba",
-    "opt",
-    "t5",
-    "bart",
-    "xlnet",
-    "vit",
-    "beit",
-    "swinv2",
-    "convnext",
-    "resnet",
-    "wav2vec2",
-    "yoso",
+    *("bert", "deberta", "fnet", "xlnet", "yoso", "t5", "bart", "wav2vec2"),
+    *("gpt2", "llama", "gemma2", "bloom", "falcon", "gpt_neox", "opt"),
+    *("mixtral", "qwen3_next", "mamba", "vit", "beit", "swinv2", "convnext", "resnet"),
 ]
-
-
 OVERRIDES = {
     "swinv2": {
         "embed_dim": 32,

@@ -69,7 +69,7 @@ def test_default_dtypes_and_device_errors():
 def test_lstm_with_16_bit_weights_needs_a_region():
     lstm, x = nn.LSTM(1, 1, 2).bfloat16(), torch.randn(1, 2, 1)
     state = (torch.randn(2, 2, 1), torch.randn(2, 2, 1))
-    with pytest.raises(ValueError, match="dtype|type"):
+    with pytest.raises(ValueError, match="type"):
         lstm(x, state)
     with amp():
         assert lstm(x, state)[0].dtype == BF16

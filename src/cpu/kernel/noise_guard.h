@@ -66,7 +66,7 @@ void sum_binades(const Matrix& out, int64_t rows, int64_t cols, float* of_rows, 
 using Doubles [[gnu::vector_size(4 * kLanes)]] = double;
 constexpr int kDoubleLanes = kLanes / 2;
 
-CASTWISE_INLINE Doubles half_of(const Floats& value, int half) {
+CASTWISE_INLINE Doubles half_of(const Floats& value, int64_t half) {
   using HalfFloats [[gnu::vector_size(2 * kLanes)]] = float;
   return __builtin_convertvector(
       load<HalfFloats>(reinterpret_cast<const float*>(&value) + half * kDoubleLanes), Doubles);

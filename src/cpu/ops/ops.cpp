@@ -119,7 +119,7 @@ class CpuKernel {
 
   /// Moves a result into the caller's tensor, which may overlap an input. False if it cannot fit.
   bool deliver(at::Tensor& result, const at::Tensor& written) const {
-    const bool in_place = *written_ == 0;
+    const bool in_place = written_ == 0;
     if (in_place && written.sizes() != result.sizes()) return false;
     at::native::resize_output(written, result.sizes());
     result = written.copy_(result);
