@@ -16,7 +16,7 @@ struct Kernels {
   /// Streams `b` once, without packing it. One of b's strides must be 1.
   void (*few_rows)(const Product&);
 
-  /// Blocked, in fp32 arithmetic. Takes any product.
+  /// Blocked, with exact products and fp32 sums. Takes any product.
   void (*float_route)(const Product&);
 
   /// Blocked, in int16 arithmetic, for bf16; null where that is no faster. Sets the flag of each
@@ -28,8 +28,5 @@ struct Kernels {
 std::span<const Kernels* const> runnable_kernels();
 
 const Kernels& best_kernels();
-
-/// Whether oneDNN may use matrix instructions for this type here, which beat all of our kernels.
-bool has_matrix_instructions(Element precision);
 
 }  // namespace castwise::cpu

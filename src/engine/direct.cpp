@@ -35,7 +35,7 @@ at::Tensor folded(const at::Tensor& input, const at::Tensor& matrix, const at::T
   if (input.dim() < 2 || input.numel() == 0 || !(is_matrix || input.is_contiguous())) return {};
   const cpu::TensorProduct product{dtype, is_matrix ? input : input.view({-1, input.size(-1)}),
                                    matrix, bias};
-  if (!product.is_valid()) return {};
+  if (!product.is_ours()) return {};
   at::Tensor out = product.compute();
   c10::DimVector sizes(input.sizes());
   sizes.back() = matrix.size(1);
@@ -71,7 +71,7 @@ at::Tensor trained(const at::Tensor& input, const at::Tensor& weight, const at::
   // Checkpointing demands the same saved tensors twice, and only one pass may be watched.
   if (weight.dim() != 2 || weight.scalar_type() != at::kFloat || weight.numel() < kLeastWeight ||
       !weight.is_contiguous() || weight.is_inference() || input.dim() < 2 || input.numel() == 0 ||
-      !input.is_contiguous() || at::SavedTensorDefaultHooks::get_hooks()) {
+      !input.is_contiguous() || at::SavedTensorDefaultHooks::get_hooks() || cpu::onednn_support(dtype) == cpu::Native::kMatrixUnits) {
     return {};
   }
   c10::DimVector sizes(input.sizes());
@@ -124,7 +124,7 @@ bool can_read_directly(Arguments args, at::ScalarType dtype) {
            (tensor.scalar_type() == at::kFloat || tensor.scalar_type() == dtype) &&
            is_plain(tensor) && tensor.storage().nbytes() >= tensor.nbytes();
   };
-  return direct_reads_allowed && cpu::precision_of(dtype) && current_watcher() == Watcher::kNone &&
+  return direct_reads_allowed && is_16_bit(dtype) && current_watcher() == Watcher::kNone &&
          std::ranges::all_of(args, is_readable);
 }
 

@@ -71,8 +71,8 @@ def check_forward_and_backward(op, inputs):
             stays_fp32 = set(mix) == {FP32} and all(t.dtype != low for t in tensors_in(got))
             if stays_fp32 and not is_in(op, CALLS_MATMUL):
                 check_values(op, mix, got, want, tolerance=1e-5)
-            # For one element, normalize's gradient is two large 16-bit terms that cancel.
-            cancels = op.name == "nn.functional.normalize" and args[0].numel() == 1
+            # Over one element, normalize's gradient is two large 16-bit terms that cancel.
+            cancels = op.name == "nn.functional.normalize" and bool((want.abs() == 1).all())
             if wanted_gradients is not None and not cancels:
                 check_values(op, mix, gradients(got, trainable), wanted_gradients, 6e-2, floor=1)
     return want

@@ -10,7 +10,9 @@
 #pragma GCC diagnostic pop
 
 #define CASTWISE_LANES 16
+#if !defined(__AVX512BF16__)
 #define CASTWISE_HAS_INT16
+#endif
 #include "cpu/isa/types.h"
 
 namespace castwise::cpu::CASTWISE_ISA {
@@ -51,5 +53,13 @@ CASTWISE_INLINE Words dot_pairs(Words a, Words b, Words sum) {
 #endif
   return sum;
 }
+
+#if defined(__AVX512BF16__)
+/// The same for two bf16 values.
+CASTWISE_INLINE Floats dot_bf16_pairs(Words a, Words b, Floats sum) {
+  asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+  return sum;
+}
+#endif
 
 }  // namespace castwise::cpu::CASTWISE_ISA

@@ -1,7 +1,13 @@
 // The blocked matmul in fp32 arithmetic: a cell is one value, widened.
 #pragma once
 
+#include <type_traits>
+
 #include "cpu/kernel/blocked.h"
+
+#if defined(__AVX512BF16__)
+#include "cpu/kernel/bf16_route.h"
+#endif
 
 namespace castwise::cpu::CASTWISE_ISA {
 
@@ -33,9 +39,18 @@ struct FloatRoute {
   }
 };
 
+/// The fastest route whose products are exact.
+#if defined(__AVX512BF16__)
+template <Element Precision>
+using ExactRoute = std::conditional_t<Precision == Element::kBf16, Bf16Route, FloatRoute<Precision>>;
+#else
+template <Element Precision>
+using ExactRoute = FloatRoute<Precision>;
+#endif
+
 template <Element Precision>
 void float_route(const Product& product) {
-  Blocked(product, FloatRoute<Precision>{}).run();
+  Blocked(product, ExactRoute<Precision>{}).run();
 }
 
 }  // namespace castwise::cpu::CASTWISE_ISA

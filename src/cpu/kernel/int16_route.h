@@ -7,9 +7,7 @@
 
 namespace castwise::cpu::CASTWISE_ISA {
 
-struct Int16Route {
-  static constexpr Element kPrecision = Element::kBf16;
-  static constexpr int kCellDepth = 2;
+struct Int16Route : Bf16Pairs {
   /// Scaling a total costs 2% at this length. Twice the length would double the noise's variance.
   static constexpr int64_t kCells = 64;
   using Total = Words;
@@ -20,15 +18,6 @@ struct Int16Route {
   };
   Operand a;
   Operand b;
-
-  template <class Reader>
-  static CASTWISE_INLINE Words cells_along(const typename Reader::Stored* source) {
-    return Reader::pairs(source);
-  }
-
-  static CASTWISE_INLINE Words cell_of(const Floats (&values)[2]) {
-    return (bits_as<Words>(values[0]) >> 16) | bits_as<Words>(values[1]);
-  }
 
   void seal(Side side, Words* strip, int64_t line, int64_t at, int64_t cells,
             bool first_time) const {
@@ -57,6 +46,7 @@ inline void int16_route(const Product& product, bool* doubtful_rows, bool* doubt
   const int64_t b_strips = blocks * ceil_div(product.n, kLanes);
   const Scratch stats((a_strips + b_strips) * int64_t{sizeof(StripStats)});
   const Int16Route route{
+      {},
       {dither.as<float>(), {stats.as<StripStats>(), product.m}},
       {dither.as<float>() + depth, {stats.as<StripStats>() + a_strips, product.n}}};
 

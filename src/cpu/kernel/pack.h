@@ -1,7 +1,7 @@
 // Packing: copying an operand into the order in which the tile kernel reads it.
 //
 // Both operands are packed alike, as *lines* (rows of a, columns of b) that run along the depth k.
-// A *cell* is the 32 bits that a route multiplies at once: one float, or two int16. A *strip* holds
+// A *cell* is the 32 bits that a route multiplies at once: one float, or two 16-bit values. A *strip* holds
 // kLanes lines over one *block* of the depth, as a vector for each cell and then a vector of
 // scales. A *slab* is a few strips side by side, block after block.
 #pragma once
@@ -16,6 +16,21 @@ constexpr int64_t kBlockDepth = Route::kCells * Route::kCellDepth;
 /// In vectors. The odd length also keeps neighbouring strips in different cache sets.
 template <class Route>
 constexpr int64_t kStripSize = Route::kCells + 1;
+
+/// For the routes whose cell starts as two bf16 values, the first in the low half.
+struct Bf16Pairs {
+  static constexpr Element kPrecision = Element::kBf16;
+  static constexpr int kCellDepth = 2;
+
+  template <class Reader>
+  static CASTWISE_INLINE Words cells_along(const typename Reader::Stored* source) {
+    return Reader::pairs(source);
+  }
+
+  static CASTWISE_INLINE Words cell_of(const Floats (&values)[2]) {
+    return (bits_as<Words>(values[0]) >> 16) | bits_as<Words>(values[1]);
+  }
+};
 
 /// Packs kLanes cells of kLanes lines, each contiguous.
 template <class Route, class Reader>

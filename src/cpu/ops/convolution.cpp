@@ -33,7 +33,7 @@ class Convolution {
         dilation_(for_each_dim(call.args[5])) {}
 
   Results run() {
-    if (!is_valid()) return {};
+    if (onednn_support(dtype_) == Native::kMatrixUnits || !is_valid()) return {};
     const at::Tensor out = at::detail::empty_cpu(out_sizes(), dtype_, false, memory_format());
     const at::Tensor all_windows = windows();
     const at::Tensor filters = in_window_order(weight_, 1).flatten(1);

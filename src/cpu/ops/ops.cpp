@@ -7,7 +7,6 @@
 
 #include <algorithm>
 
-#include "cpu/kernels.h"
 #include "cpu/ops/convolution.h"
 #include "cpu/ops/gelu.h"
 #include "cpu/ops/products.h"
@@ -20,7 +19,8 @@ using dispatch::Stack;
 /// What to do with a call that the attempt declines.
 enum class Otherwise : uint8_t {
   kStock,
-  /// Widen the arguments, run PyTorch's fp32 kernel, and narrow the results.
+  /// Widen the arguments, run PyTorch's fp32 kernel, and narrow the results; unless oneDNN has
+  /// instructions for the dtype.
   kWiden,
   /// The same, but only the first result is narrowed: the rest are fp32 statistics.
   kWidenAndNarrowFirst,
@@ -92,7 +92,7 @@ class CpuKernel {
       if (!written_ && is_in_backward()) widen(args);
       return stock_(op, keys, stack);
     }
-    if (!precision_of(dtype)) return stock_(op, keys, stack);
+    if (dtype != at::kBFloat16 && dtype != at::kHalf) return stock_(op, keys, stack);
 
     const c10::impl::ExcludeDispatchKeyGuard below_autocast(
         c10::autocast_dispatch_keyset | c10::autograd_dispatch_keyset_with_ADInplaceOrView);
@@ -100,7 +100,7 @@ class CpuKernel {
     if (!results.empty() && (!written_ || deliver(results[0], args[*written_].toTensor()))) {
       stack.resize(stack.size() - argument_count_);
       for (at::Tensor& result : results) stack.emplace_back(std::move(result));
-    } else if (otherwise_ == Otherwise::kStock) {
+    } else if (otherwise_ == Otherwise::kStock || onednn_support(dtype) != Native::kNone) {
       stock_(op, keys, stack);
     } else {
       run_widened(op, keys, stack, dtype);
@@ -147,12 +147,9 @@ class CpuKernel {
 
 }  // namespace
 
-std::optional<Element> precision_of(at::ScalarType dtype) {
-  if (dtype != at::kBFloat16 && dtype != at::kHalf) return std::nullopt;
-  const Element precision = element_of(dtype);
-  const bool leave_to_onednn = has_matrix_instructions(precision) && at::hasMKLDNN() &&
-                               at::globalContext().userEnabledMkldnn();
-  return leave_to_onednn ? std::nullopt : std::optional(precision);
+Native onednn_support(at::ScalarType dtype) {
+  const bool enabled = at::hasMKLDNN() && at::globalContext().userEnabledMkldnn();
+  return enabled ? native_support(element_of(dtype)) : Native::kNone;
 }
 
 std::vector<dispatch::Registration> register_kernels() {

@@ -1,10 +1,9 @@
 // The 16-bit ops that castwise takes over on the CPU key, and so in backward passes too.
 #pragma once
 
-#include <optional>
 #include <vector>
 
-#include "cpu/product.h"
+#include "cpu/features.h"
 #include "dispatch/registration.h"
 
 namespace castwise::cpu {
@@ -17,8 +16,8 @@ inline Element element_of(at::ScalarType dtype) {
   return dtype == at::kHalf ? Element::kFp16 : Element::kBf16;
 }
 
-/// The element type of `dtype`, if it is one that our kernels should compute in on this CPU.
-std::optional<Element> precision_of(at::ScalarType dtype);
+/// What oneDNN has for a 16-bit dtype, if PyTorch may use it.
+Native onednn_support(at::ScalarType dtype);
 
 /// One call of an op whose first argument is a tensor of 16-bit type.
 struct Call {

@@ -36,13 +36,13 @@ std::optional<TensorProduct> with_addend(const Call& call) {
                        call.args[4].toScalar().toFloat()};
 }
 
-Results compute_if_valid(const std::optional<TensorProduct>& product, int64_t dims) {
-  if (!product || product->a.dim() != dims || !product->is_valid()) return {};
+Results compute_if_ours(const std::optional<TensorProduct>& product, int64_t dims) {
+  if (!product || product->a.dim() != dims || !product->is_ours()) return {};
   return {product->compute()};
 }
 
 Results without_addend(const Call& call, int64_t dims) {
-  return compute_if_valid(
+  return compute_if_ours(
       TensorProduct{call.dtype, call.args[0].toTensor(), call.args[1].toTensor()}, dims);
 }
 
@@ -53,6 +53,11 @@ bool TensorProduct::is_valid() const {
   return (dims == 2 || dims == 3) && b.dim() == dims && a.size(-1) == b.size(-2) &&
          (dims == 2 || a.size(0) == b.size(0)) && a.numel() > 0 && b.numel() > 0 &&
          (!addend.defined() || at::is_expandable_to(addend.sizes(), sizes()));
+}
+
+bool TensorProduct::is_ours() const {
+  return is_valid() && (std::min(a.size(-2), b.size(-1)) <= kFewRows ||
+                        onednn_support(dtype) != Native::kMatrixUnits);
 }
 
 c10::DimVector TensorProduct::sizes() const {
@@ -89,8 +94,8 @@ at::Tensor TensorProduct::compute() const {
 
 Results mm(const Call& call) { return without_addend(call, 2); }
 Results bmm(const Call& call) { return without_addend(call, 3); }
-Results addmm(const Call& call) { return compute_if_valid(with_addend(call), 2); }
-Results baddbmm(const Call& call) { return compute_if_valid(with_addend(call), 3); }
+Results addmm(const Call& call) { return compute_if_ours(with_addend(call), 2); }
+Results baddbmm(const Call& call) { return compute_if_ours(with_addend(call), 3); }
 
 Results addmv(const Call& call) {
   std::optional<TensorProduct> product = with_addend(call);
@@ -99,7 +104,7 @@ Results addmv(const Call& call) {
   }
   // As one row: the vector times the transposed matrix.
   product->a = std::exchange(product->b, product->a.t()).unsqueeze(0);
-  Results results = compute_if_valid(product, 2);
+  Results results = compute_if_ours(product, 2);
   if (!results.empty()) results[0].squeeze_(0);
   return results;
 }
@@ -110,7 +115,7 @@ Results addbmm(const Call& call) {
   // The batch joins the depth, so that the whole sum is rounded once.
   product->a = product->a.transpose(0, 1).flatten(1);
   product->b = product->b.flatten(0, 1);
-  return compute_if_valid(product, 2);
+  return compute_if_ours(product, 2);
 }
 
 Results addmm_activation(const Call& call) {

@@ -18,6 +18,8 @@ struct TensorProduct {
 
   /// Whether the shapes agree and none is empty.
   bool is_valid() const;
+  /// Whether it is valid, and oneDNN would not be faster.
+  bool is_ours() const;
   c10::DimVector sizes() const;
 
   /// `out` has the product's sizes, its dtype or fp32, any strides, and no overlap with an input.
