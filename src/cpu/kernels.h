@@ -3,6 +3,7 @@
 
 #include <span>
 
+#include "cpu/attention.h"
 #include "cpu/product.h"
 
 namespace castwise::cpu {
@@ -22,6 +23,9 @@ struct Kernels {
   /// Blocked, in int16 arithmetic, for bf16; null where that is no faster. Sets the flag of each
   /// row and column whose error may be too large, and the caller must compute those again.
   void (*int16_route)(const Product&, bool* doubtful_rows, bool* doubtful_cols);
+
+  /// Runs on the calling thread.
+  void (*attend)(const Attention&);
 };
 
 /// The builds that this CPU can run and ATEN_CPU_CAPABILITY allows, slowest first.

@@ -73,6 +73,51 @@ def test_attention(mask, low):
     assert_matches_fp64(attend, inputs, roundings=2)
 
 
+@settings(max_examples=200)
+@given(
+    queries=st.sampled_from([1, 4, 5, 17, 64, 131, 515]),
+    keys=st.sampled_from([1, 3, 18, 128, 129, 301]),
+    width=st.sampled_from([2, 9, 64, 80, 130]),
+    heads=st.sampled_from([(1, 1), (2, 2), (6, 2)]),
+    mask_shape=st.sampled_from([None, "qk", "q1", "b11k", "bhqk"]),
+    mask_is_wide=st.booleans(),
+    causal=st.booleans(),
+    dtype=st.sampled_from([BF16, FP16]),
+)
+def test_flash_attention_agrees_with_fp64(
+    queries, keys, width, heads, mask_shape, mask_is_wide, causal, dtype
+):
+    q = (2 * torch.randn(2, queries, heads[0], width)).to(dtype).transpose(1, 2)
+    k, v = torch.randn(2, 2, heads[1], keys, width).to(dtype)
+    mask = None
+    if mask_shape:
+        sizes = {"b": 2, "h": heads[0], "q": queries, "k": keys, "1": 1}
+        mask = 3 * torch.randn([sizes[letter] for letter in mask_shape])
+        mask = mask.masked_fill(mask < -1, -torch.inf).to(torch.float32 if mask_is_wide else dtype)
+    flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+    out, logsumexp = flash(q, k, v, is_causal=causal, attn_mask=mask)
+
+    k, v = (t.double().repeat_interleave(heads[0] // heads[1], 1) for t in (k, v))
+    scores = q.double() @ k.mT / width**0.5 + (0 if mask is None else mask)
+    if causal:
+        scores = scores.masked_fill(~torch.ones(queries, keys).bool().tril(), -torch.inf)
+    weights = scores.softmax(-1).nan_to_num()  # A query that sees no key gives zeros.
+    assert out.stride() == torch.empty_like(q).stride()
+    bound = torch.finfo(dtype).eps * (weights @ v.abs()) + 1e-7
+    assert ((out - weights @ v).abs() <= bound).all()
+    assert torch.allclose(logsumexp.double(), scores.logsumexp(-1).nan_to_num(neginf=0), atol=1e-4)
+
+
+@pytest.mark.parametrize("queries", [1, 70])
+def test_attention_passes_nan_on_and_keeps_a_huge_mask_finite(queries, low):
+    q, k, v = (torch.randn(1, 2, count, 16).to(low) for count in (queries, 200, 200))
+    k[0, 1, 150, 3] = torch.nan
+    mask = torch.full((queries, 200), torch.finfo(torch.float32).min)
+    out = F.scaled_dot_product_attention(q, k, v, mask)
+    assert out[0, 1].isnan().all()
+    assert torch.allclose(out[0, 0].float(), v[0, 0].float().mean(0), atol=2e-3)
+
+
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
 def test_onednns_lstm_layer():
     def layer(x, w_ih, w_hh, bias, state):

@@ -24,7 +24,7 @@ class Blocked {
     const int64_t depth = even_share(product_.k, kChunkDepth, kBlockDepth<Route>);
     const bool in_parts = depth < product_.k;
     const int64_t cols = in_parts ? even_share(product_.n, kChunkCols, kSlabCols) : product_.n;
-    const Scratch packed_a(rows / slab_rows_ * slab_size(slab_rows_, depth) * kVectorBytes);
+    const Scratch packed_a(rows / slab_rows_ * slab_bytes<Route>(slab_rows_, depth));
     const Scratch partial_sums(in_parts ? rows * cols * size_of(Element::kFp32) : 0);
 
     Chunk chunk{.packed_a = packed_a.as<Words>(),
@@ -46,7 +46,6 @@ class Blocked {
   static constexpr int64_t kChunkDepth = 512 * Route::kCellDepth;
   static constexpr int64_t kChunkRows = 22 * kSlabRows;
   static constexpr int64_t kChunkCols = 32 * kSlabCols;
-  static constexpr int64_t kVectorBytes = sizeof(Words);
   static constexpr int64_t kPackCost = 16;  // Of one element, in multiply-adds.
 
   struct Chunk {
@@ -69,10 +68,6 @@ class Blocked {
     const int64_t b_slabs = ceil_div(product.n, kSlabCols);
     if (a_slabs * b_slabs >= 8 * threads || b_slabs % threads == 0) return kSlabRows;
     return round_up(ceil_div(product.m, round_up(a_slabs, threads)), 16);
-  }
-
-  static int64_t slab_size(int64_t lines, int64_t depth) {
-    return lines / kLanes * ceil_div(depth, kBlockDepth<Route>) * kStripSize<Route>;
   }
 
   /// `first_time` is true for exactly one packing of each piece.
@@ -99,7 +94,7 @@ class Blocked {
     parallel(a_slabs, slab_rows_ * chunk.depth * kPackCost, [&](int64_t begin, int64_t end) {
       for (int64_t slab = begin; slab < end; ++slab) {
         pack(Side::kA, piece_of_a(chunk, slab),
-             chunk.packed_a + slab * slab_size(slab_rows_, chunk.depth), chunk.col == 0);
+             chunk.packed_a + slab * slab_size<Route>(slab_rows_, chunk.depth), chunk.col == 0);
       }
     });
     const int64_t pairs = a_slabs * ceil_div(chunk.cols, kSlabCols);
@@ -111,7 +106,7 @@ class Blocked {
   /// Pairs of slabs are numbered with a running fastest.
   void multiply_pairs(const Chunk& chunk, int64_t begin, int64_t end) const {
     const int64_t a_slabs = ceil_div(chunk.rows, slab_rows_);
-    const Scratch packed_b(slab_size(kSlabCols, chunk.depth) * kVectorBytes);
+    const Scratch packed_b(slab_bytes<Route>(kSlabCols, chunk.depth));
     alignas(64) float whole_sums[kSlabRows * kSlabCols];
 
     for (int64_t b_slab = begin / a_slabs; b_slab * a_slabs < end; ++b_slab) {
@@ -128,7 +123,7 @@ class Blocked {
                           ? whole_sums
                           : chunk.partial_sums + pair * slab_rows_ * kSlabCols;
         multiply_slabs<Route>(
-            chunk.packed_a + (pair - first_pair) * slab_size(slab_rows_, chunk.depth), a.lines,
+            chunk.packed_a + (pair - first_pair) * slab_size<Route>(slab_rows_, chunk.depth), a.lines,
             packed_b.as<Words>(), b.lines, chunk.depth, sums, chunk.at == 0, next);
         if (chunk.at + chunk.depth < product_.k) continue;
         finish_tile<Route::kPrecision, kSlabRows, kSlabCols>(

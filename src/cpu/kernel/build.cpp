@@ -1,4 +1,5 @@
 // Compiled once for each instruction set, into the namespace CASTWISE_ISA.
+#include "cpu/kernel/attention.h"
 #include "cpu/kernel/few_rows.h"
 #include "cpu/kernel/float_route.h"
 #include "cpu/kernels.h"
@@ -13,9 +14,9 @@
 namespace castwise::cpu::CASTWISE_ISA {
 namespace {
 
-template <void (*ForBf16)(const Product&), void (*ForFp16)(const Product&)>
-void by_precision(const Product& product) {
-  (product.precision == Element::kBf16 ? ForBf16 : ForFp16)(product);
+template <auto ForBf16, auto ForFp16, class Job>
+void by_precision(const Job& job) {
+  (job.precision == Element::kBf16 ? ForBf16 : ForFp16)(job);
 }
 
 }  // namespace
@@ -29,6 +30,7 @@ extern const Kernels kKernels{
 #else
     .int16_route = nullptr,
 #endif
+    .attend = by_precision<attend<Element::kBf16>, attend<Element::kFp16>>,
 };
 
 }  // namespace castwise::cpu::CASTWISE_ISA

@@ -13,6 +13,16 @@ struct WideRows {
   int64_t stride;
 };
 
+template <Element Precision>
+void widen_row(const Matrix& row, int64_t length, float* target) {
+  with_reader<Precision>(row.element, [&]<class Reader>(Reader) {
+    const auto* source = static_cast<const typename Reader::Stored*>(row.data);
+    for (int64_t at = 0; at < length; at += kLanes) {
+      store(target + at, read_some<Reader>(source + at * row.col_stride, row.col_stride, length - at));
+    }
+  });
+}
+
 /// Streams of b that are read side by side. Four hide the latency of a multiply-add.
 constexpr int kStreams = 4;
 /// Rows that share one reading of b. 3 x 4 sums and their operands fill 16 registers.
@@ -148,16 +158,9 @@ template <Element Precision>
 void few_rows(const Product& product) {
   const int64_t stride = round_up(product.k, kLanes);
   const Scratch wide(product.m * stride * size_of(Element::kFp32));
-  with_reader<Precision>(product.a.element, [&]<class Reader>(Reader) {
-    for (int64_t row = 0; row < product.m; ++row) {
-      for (int64_t at = 0; at < product.k; at += kLanes) {
-        const auto* source =
-            static_cast<const typename Reader::Stored*>(product.a.from(row, at).data);
-        store(wide.as<float>() + row * stride + at,
-              read_some<Reader>(source, product.a.col_stride, product.k - at));
-      }
-    }
-  });
+  for (int64_t row = 0; row < product.m; ++row) {
+    widen_row<Precision>(product.a.from(row, 0), product.k, wide.as<float>() + row * stride);
+  }
 
   const WideRows a{wide.as<float>(), stride};
   constexpr int64_t kUnit = 32;     // Columns: threads write no cache line in common.

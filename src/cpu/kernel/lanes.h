@@ -26,7 +26,21 @@ CASTWISE_INLINE void store(void* target, Vector value) {
 
 CASTWISE_INLINE Floats broadcast(float value) { return value - Floats{}; }
 
+template <class Vector>
+CASTWISE_INLINE Vector greater(Vector a, Vector b) {
+  return a > b ? a : b;
+}
+
+/// Only the low 9 bits of the exponent count.
+CASTWISE_INLINE Floats power_of_two(Ints exponent) {
+  return bits_as<Floats>((bits_as<Words>(exponent) + 127) << 23);
+}
+
 constexpr auto kEachLane = std::make_integer_sequence<int, kLanes>{};
+
+CASTWISE_INLINE Ints lane_numbers() {
+  return []<int... Lane>(std::integer_sequence<int, Lane...>) { return Ints{Lane...}; }(kEachLane);
+}
 
 /// Swaps neighbouring runs of `Run` lanes.
 template <int Run, int... Lane>

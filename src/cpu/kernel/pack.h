@@ -17,6 +17,17 @@ constexpr int64_t kBlockDepth = Route::kCells * Route::kCellDepth;
 template <class Route>
 constexpr int64_t kStripSize = Route::kCells + 1;
 
+/// In vectors, for whole strips.
+template <class Route>
+constexpr int64_t slab_size(int64_t lines, int64_t depth) {
+  return lines / kLanes * ceil_div(depth, kBlockDepth<Route>) * kStripSize<Route>;
+}
+
+template <class Route>
+constexpr int64_t slab_bytes(int64_t lines, int64_t depth) {
+  return slab_size<Route>(lines, depth) * int64_t{sizeof(Words)};
+}
+
 /// For the routes whose cell starts as two bf16 values, the first in the low half.
 struct Bf16Pairs {
   static constexpr Element kPrecision = Element::kBf16;

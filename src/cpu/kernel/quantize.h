@@ -32,15 +32,6 @@ inline void fill_dither(float* dither, int64_t count, uint32_t stream) {
 CASTWISE_INLINE Floats first_of(Words pairs) { return bits_as<Floats>(pairs << 16); }
 CASTWISE_INLINE Floats second_of(Words pairs) { return bits_as<Floats>(pairs & 0xFFFF0000); }
 
-template <class Vector>
-CASTWISE_INLINE Vector greater(Vector a, Vector b) {
-  return a > b ? a : b;
-}
-
-CASTWISE_INLINE Floats power_of_two(Ints exponent) {
-  return bits_as<Floats>((exponent + 127) << 23);
-}
-
 CASTWISE_INLINE StripStats quantize_strip(Words* strip, int64_t cells, const float* dither) {
   Floats energies[4] = {};
   Shorts peaks{};

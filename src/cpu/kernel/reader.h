@@ -49,8 +49,10 @@ struct RoundingReader {
   static CASTWISE_INLINE Floats stored(Floats value) {
     if constexpr (Precision == Element::kBf16) {
       return bits_as<Floats>(round_to_bf16(value) & 0xFFFF0000);
-    } else {
+    } else if constexpr (Precision == Element::kFp16) {
       return from_fp16(to_fp16(value));
+    } else {
+      return value;
     }
   }
 

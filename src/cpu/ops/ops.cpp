@@ -7,6 +7,7 @@
 
 #include <algorithm>
 
+#include "cpu/ops/attention.h"
 #include "cpu/ops/convolution.h"
 #include "cpu/ops/gelu.h"
 #include "cpu/ops/products.h"
@@ -45,7 +46,7 @@ const std::vector<Takeover>& takeovers() {
       {{"gelu"}, gelu, Otherwise::kStock},
       {{"_convolution"}, convolution, Otherwise::kWiden},
       {{"convolution_backward"}, nullptr, Otherwise::kWiden},
-      {{"_scaled_dot_product_flash_attention_for_cpu"}, nullptr, Otherwise::kWidenAndNarrowFirst},
+      {{"_scaled_dot_product_flash_attention_for_cpu"}, flash_attention, Otherwise::kWidenAndNarrowFirst},
       {{"_scaled_dot_product_flash_attention_for_cpu_backward"}, nullptr, Otherwise::kWiden},
       {{"mkldnn_rnn_layer", "mkldnn_rnn_layer_backward"}, nullptr, Otherwise::kWiden},
   };

@@ -9,20 +9,10 @@
 namespace castwise::cpu {
 namespace {
 
-/// Zero for a dimension that broadcasts. So is the stride of any dimension of size 1: it is
-/// arbitrary, and must not sway the choice of route.
-int64_t stride_from_end(const at::Tensor& tensor, int64_t back) {
-  const int64_t dim = tensor.dim() - back;
-  return dim < 0 || tensor.size(dim) == 1 ? 0 : tensor.stride(dim);
-}
-
 Matrix matrix_of(const at::Tensor& tensor, const void* data) {
   return {const_cast<void*>(data), element_of(tensor.scalar_type()), stride_from_end(tensor, 2),
           stride_from_end(tensor, 1)};
 }
-
-/// Asking for a mutable pointer would count as a write, and empty the weight cache.
-Matrix input_matrix(const at::Tensor& tensor) { return matrix_of(tensor, tensor.const_data_ptr()); }
 
 /// The arguments of an op like addmm(self, a, b, *, beta, alpha), if its scalars are plain numbers.
 std::optional<TensorProduct> with_addend(const Call& call) {
@@ -47,6 +37,13 @@ Results without_addend(const Call& call, int64_t dims) {
 }
 
 }  // namespace
+
+int64_t stride_from_end(const at::Tensor& tensor, int64_t back) {
+  const int64_t dim = tensor.dim() - back;
+  return dim < 0 || tensor.size(dim) == 1 ? 0 : tensor.stride(dim);
+}
+
+Matrix input_matrix(const at::Tensor& tensor) { return matrix_of(tensor, tensor.const_data_ptr()); }
 
 bool TensorProduct::is_valid() const {
   const int64_t dims = a.dim();

@@ -5,6 +5,13 @@
 
 namespace castwise::cpu {
 
+/// Zero for a dimension that broadcasts. So is the stride of any dimension of size 1: it is
+/// arbitrary, and must not sway the choice of route.
+int64_t stride_from_end(const at::Tensor& tensor, int64_t back);
+
+/// The last two dimensions. It asks for no mutable pointer, which would empty the weight cache.
+Matrix input_matrix(const at::Tensor& tensor);
+
 /// beta * addend + alpha * a @ b, on two matrices or two batches of them. The addend broadcasts,
 /// and may be undefined. Each input is of the product's dtype, or is fp32 and is rounded as it is
 /// read.
