@@ -53,6 +53,8 @@ def ratios(case: Case, dtype: torch.dtype, backward: bool) -> str:
     def call_for(name: str) -> Callable[[], torch.Tensor]:
         kind = torch.float32 if name == "fp32" else dtype
         inputs = [torch.randn(shape).to(kind).requires_grad_(backward) for shape in shapes]
+        if isinstance(function, nn.Conv2d) and not function.weight.is_contiguous():
+            inputs[0].data = inputs[0].data.contiguous(memory_format=torch.channels_last)
         with engine(name, "cpu", dtype) as region, region:
             gradient = torch.randn_like(function(*inputs))
 

@@ -20,7 +20,7 @@ ROWS = {
     "ResNet-50 inference, 2 images": ("microsoft/resnet-50", Task.INFER, 2, None),
     "DistilGPT-2 training, 128 tokens": ("distilbert/distilgpt2", Task.TRAIN, 1, 128),
     "SmolLM2-135M training, 128 tokens": (SMOL, Task.TRAIN, 1, 128),
-    "ResNet-50 training, 2 images": ("microsoft/resnet-50", Task.TRAIN, 2, None),
+    "ResNet-18 training, 8 images": ("microsoft/resnet-18", Task.TRAIN, 8, None),
 }
 HEADINGS = "Work | fp32 | vs fp32 | vs stock | Error | Stock's error | Memory vs fp32 | Redone"
 

@@ -122,14 +122,7 @@ void matmul(const Product& product, const Batch& batch, const Kernels& kernels) 
     }
   };
   if (batch.count == 1) return multiply(product, kernels);
-
-  // Whole products go to threads while they divide evenly; the threads then share each of the rest.
-  const int64_t cost = (product.m + 8) * (product.n + 8) * (product.k + 8);
-  const int64_t threads = available_threads();
-  const bool worth_sharing = cost > threads << 20;
-  const int64_t dealt = worth_sharing ? batch.count / threads * threads : batch.count;
-  parallel(dealt, cost, multiply_range);
-  multiply_range(dealt, batch.count);
+  deal(batch.count, (product.m + 8) * (product.n + 8) * (product.k + 8), multiply_range);
 }
 
 Int16Work int16_work() { return {int16_tried.load(), int16_redone.load()}; }

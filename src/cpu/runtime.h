@@ -24,6 +24,16 @@ void parallel(int64_t count, int64_t cost, const Body& body) {
                   });
 }
 
+/// The same, for items that can use threads themselves. Whole items go to threads while they divide
+/// evenly; the threads then share each of the rest.
+template <class Body>
+void deal(int64_t count, int64_t cost, const Body& body) {
+  const int64_t threads = available_threads();
+  const int64_t dealt = cost > threads << 20 ? count / threads * threads : count;
+  parallel(dealt, cost, body);
+  body(dealt, count);
+}
+
 /// Uninitialised memory, aligned to a cache line, from a stack that each thread keeps: fresh pages
 /// cost more to fault in than a small product takes. Release in reverse order, on the same thread.
 class Scratch {

@@ -73,8 +73,8 @@ at::Tensor CastCall::try_directly() {
   }
   for (const PlannedArgument& argument : plan_.tensors) {
     replace_tensors(args_[argument.index], [&](const at::Tensor& tensor, size_t /*index*/) {
-      const bool cached = tensor.defined() && tensor.scalar_type() != dtype &&
-                          tensor.numel() >= kLeastWorthCaching &&
+      const bool cached = plan_.rule == Rule::kLower && tensor.defined() &&
+                          tensor.scalar_type() != dtype && tensor.numel() >= kLeastWorthCaching &&
                           weight_cache::accepts(tensor, argument.named_weight);
       return cached ? weight_cache::cast(tensor, dtype, /*can_read_directly=*/true) : at::Tensor{};
     });
@@ -87,9 +87,9 @@ at::Tensor CastCall::try_directly() {
 void CastCall::choose_dtypes() {
   c10::SmallVector<Survey, 1> surveys(1);
   for (const PlannedArgument& argument : plan_.tensors) {
-    if (plan_.foreach && !args_[argument.index].isList()) continue;
+    if (plan_.is_foreach && !args_[argument.index].isList()) continue;
     for_each_tensor(args_[argument.index], [&](const at::Tensor& tensor, size_t index) {
-      if (!plan_.foreach) index = 0;
+      if (!plan_.is_foreach) index = 0;
       if (index >= surveys.size()) surveys.resize(index + 1);
       Survey& survey = surveys[index];
       if (!is_castable(tensor, device_)) {
@@ -112,7 +112,7 @@ void CastCall::choose_dtypes() {
 
 at::ScalarType CastCall::dtype_for(const PlannedArgument& argument, size_t index) const {
   if (belongs_to_norm(argument.role)) return at::kFloat;
-  if (plan_.foreach) return args_[argument.index].isList() ? dtypes_[index] : kNoDtype;
+  if (plan_.is_foreach) return args_[argument.index].isList() ? dtypes_[index] : kNoDtype;
   const bool takes_fp32_mask = argument.role == Role::kAttentionMask && device_ == at::kCPU;
   if (takes_fp32_mask && args_[argument.index].toTensor().scalar_type() != dtypes_[0]) {
     return at::kFloat;

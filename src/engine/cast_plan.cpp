@@ -4,6 +4,8 @@
 
 #include <algorithm>
 
+#include "engine/direct_rows.h"
+
 namespace castwise::engine {
 namespace {
 
@@ -45,12 +47,13 @@ CastPlan::CastPlan(const c10::FunctionSchema& schema, const policy::Policy& poli
       argument_count(schema.arguments().size()),
       result_count(schema.returns().size()) {
   const std::string_view name = schema.name();
-  foreach
-    = policy::is_foreach(name);
+  is_foreach = policy::is_foreach(name);
   is_aten = engine::is_aten(schema);
   if (policy.built_in) quirk = policy::quirk_of(name);
   if (rule == Rule::kLower && policy.args.empty() && schema.overload_name().empty()) {
     direct = find_direct_op(name);
+  } else if (rule == Rule::kFp32 && policy.built_in && form_of(schema) == policy::Form::kReturns) {
+    direct = find_row_op(name);
   }
 
   for (size_t index = 0; index < argument_count; ++index) {

@@ -28,7 +28,7 @@ struct CastPlan {
   bool sets_dtype = false;
   std::optional<size_t> widening_flag;
   policy::Quirk quirk = policy::Quirk::kNone;
-  bool foreach = false;
+  bool is_foreach = false;
   /// Only ATen's ops are known well enough to let them write to a widened copy, which is then
   /// copied back, or to know that their sparse kernels need fp32.
   bool is_aten = false;

@@ -71,7 +71,8 @@ at::Tensor trained(const at::Tensor& input, const at::Tensor& weight, const at::
   // Checkpointing demands the same saved tensors twice, and only one pass may be watched.
   if (weight.dim() != 2 || weight.scalar_type() != at::kFloat || weight.numel() < kLeastWeight ||
       !weight.is_contiguous() || weight.is_inference() || input.dim() < 2 || input.numel() == 0 ||
-      !input.is_contiguous() || at::SavedTensorDefaultHooks::get_hooks() || cpu::onednn_support(dtype) == cpu::Native::kMatrixUnits) {
+      !input.is_contiguous() || at::SavedTensorDefaultHooks::get_hooks() ||
+      cpu::onednn_support(dtype) == cpu::Native::kMatrixUnits) {
     return {};
   }
   c10::DimVector sizes(input.sizes());

@@ -138,6 +138,35 @@ def test_onednns_lstm_layer():
         assert (ours - theirs).norm() <= 0.02 * theirs.norm()
 
 
+@pytest.mark.parametrize(
+    "op",
+    [
+        lambda x, w: x.softmax(-1),
+        lambda x, w: x.log_softmax(2, dtype=torch.float32),
+        lambda x, w: x.softmax(1),
+        lambda x, w: F.layer_norm(x, w.shape, w, w, 1e-3),
+        lambda x, w: F.rms_norm(x, w.shape, w),
+    ],
+)
+def test_norms_and_softmax_of_large_inputs_give_the_bits_of_casting_by_hand(op, low):
+    x, weight = torch.randn(3, 401, 1001).to(low).requires_grad_(), torch.randn(1001)
+    want = op(x.float(), weight)
+    with amp(low):
+        got = op(x, weight)
+        with torch.no_grad():
+            assert torch.equal(op(x, weight), want)
+    assert torch.equal(got, want)
+
+    seed = torch.randn_like(want)
+
+    def derivatives(out):
+        (first,) = torch.autograd.grad(out, x, seed, retain_graph=True)
+        (again,) = torch.autograd.grad(out, x, seed, create_graph=True)
+        return first, *torch.autograd.grad(again.float().square().sum(), x)
+
+    assert all(map(torch.equal, derivatives(got), derivatives(want)))
+
+
 @pytest.mark.parametrize("approximate", ["none", "tanh"])
 def test_gelu_gives_pytorchs_bits_for_every_input(approximate, low):
     every = torch.arange(-(2**15), 2**15).to(torch.int16).view(low).view(256, 256)

@@ -146,7 +146,8 @@ class BlockedAttention {
       for (int i = 0; i < Route::kCellDepth; ++i) {
         if (key + i < count) weights[i] = exp_of_negative(scores_[key + i][strip] - offset);
         total += weights[i];
-        if constexpr (Route::kCellDepth > 1) weights[i] = RoundingReader<Precision>::stored(weights[i]);
+        if constexpr (Route::kCellDepth > 1)
+          weights[i] = RoundingReader<Precision>::stored(weights[i]);
       }
       cell<Route>(packed, strips, strip, key) = Route::cell_of(weights);
     }
@@ -202,9 +203,11 @@ void attend_one(const Attention& head, int64_t query) {
     Floats score = load<Floats>(scores + key) * head.scale;
     if (head.mask.data != nullptr) {
       const Matrix mask = head.mask.from(query, key);
-      score += mask.element == Element::kFp32
-                   ? read_some<RoundingReader<Element::kFp32>>(static_cast<float*>(mask.data), mask.col_stride, keys - key)
-                   : read_some<Reader>(static_cast<uint16_t*>(mask.data), mask.col_stride, keys - key);
+      score +=
+          mask.element == Element::kFp32
+              ? read_some<RoundingReader<Element::kFp32>>(static_cast<float*>(mask.data),
+                                                          mask.col_stride, keys - key)
+              : read_some<Reader>(static_cast<uint16_t*>(mask.data), mask.col_stride, keys - key);
     }
     const auto present = static_cast<int32_t>(lesser(keys - key, kLanes));
     score = lane_numbers() < present ? score : broadcast(kMinusInfinity);
@@ -222,15 +225,20 @@ void attend_one(const Attention& head, int64_t query) {
   const float total = sum_of_lanes(totals);
   set_logsumexp(head, query, peak, total);
 
-  const Product mixing{.m = 1, .n = head.width, .k = keys, .b = head.value,
-                       .out = head.out.from(query, 0), .alpha = 1 / divisor_for(total)};
+  const Product mixing{.m = 1,
+                       .n = head.width,
+                       .k = keys,
+                       .b = head.value,
+                       .out = head.out.from(query, 0),
+                       .alpha = 1 / divisor_for(total)};
   few_rows_by_rows<Precision, Reader>(mixing, {scores, 0}, 0, head.width);
 }
 
 template <Element Precision>
 void attend(const Attention& head) {
   // The last piece of a long head takes the route of the others, whatever the number of threads.
-  if (head.first_position + head.queries > kFewQueries) return BlockedAttention<Precision>(head).run();
+  if (head.first_position + head.queries > kFewQueries)
+    return BlockedAttention<Precision>(head).run();
   for (int64_t query = 0; query < head.queries; ++query) attend_one<Precision>(head, query);
 }
 

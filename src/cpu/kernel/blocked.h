@@ -123,8 +123,8 @@ class Blocked {
                           ? whole_sums
                           : chunk.partial_sums + pair * slab_rows_ * kSlabCols;
         multiply_slabs<Route>(
-            chunk.packed_a + (pair - first_pair) * slab_size<Route>(slab_rows_, chunk.depth), a.lines,
-            packed_b.as<Words>(), b.lines, chunk.depth, sums, chunk.at == 0, next);
+            chunk.packed_a + (pair - first_pair) * slab_size<Route>(slab_rows_, chunk.depth),
+            a.lines, packed_b.as<Words>(), b.lines, chunk.depth, sums, chunk.at == 0, next);
         if (chunk.at + chunk.depth < product_.k) continue;
         finish_tile<Route::kPrecision, kSlabRows, kSlabCols>(
             product_, {sums, kSlabCols, a.first_line, b.first_line, a.lines, b.lines});

@@ -18,7 +18,8 @@ void widen_row(const Matrix& row, int64_t length, float* target) {
   with_reader<Precision>(row.element, [&]<class Reader>(Reader) {
     const auto* source = static_cast<const typename Reader::Stored*>(row.data);
     for (int64_t at = 0; at < length; at += kLanes) {
-      store(target + at, read_some<Reader>(source + at * row.col_stride, row.col_stride, length - at));
+      store(target + at,
+            read_some<Reader>(source + at * row.col_stride, row.col_stride, length - at));
     }
   });
 }

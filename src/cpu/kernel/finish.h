@@ -22,27 +22,31 @@ void finish_rows(const Product& product, const Sums sums) {
   const Floats alpha = broadcast(product.alpha);
   const Floats beta = broadcast(product.beta);
   const bool has_addend = product.beta != 0;
-  const int64_t whole = out.col_stride == 1 ? sums.cols / kLanes * kLanes : 0;
+  const int64_t whole = out.col_stride == 1 ? sums.cols / (2 * kLanes) * 2 * kLanes : 0;
 
   for (int64_t row = 0; row < sums.rows; ++row) {
     auto* target = static_cast<typename OutReader::Stored*>(out.data) + row * out.row_stride;
     const auto* extra =
         static_cast<const typename AddendReader::Stored*>(addend.data) + row * addend.row_stride;
     const bool same_addend = has_addend && addend.col_stride == 0;
-    Floats added = same_addend ? read_some<AddendReader>(extra, 0, kLanes) : Floats{};
+    Floats added = same_addend ? broadcast(read_some<AddendReader>(extra, 0, 1)[0]) : Floats{};
     const float* source = sums.data + row * sums.stride;
     int64_t col = 0;
     // The usual cases, free of branches: for a small depth this pass is a large share of the work.
+    const auto store_whole = [&](const auto& add) __attribute__((always_inline)) {
+      for (; col < whole; col += 2 * kLanes) {
+        OutReader::store_two(target + col, add(col, alpha * load<Floats>(source + col)),
+                             add(col + kLanes, alpha * load<Floats>(source + col + kLanes)));
+      }
+    };
     if (!has_addend) {
-      for (; col < whole; col += kLanes) {
-        store(target + col, OutReader::stored(alpha * load<Floats>(source + col)));
-      }
+      store_whole([](int64_t, Floats value) { return value; });
+    } else if (same_addend) {
+      store_whole([&](int64_t, Floats value) { return multiply_add(beta, added, value); });
     } else if (addend.col_stride == 1) {
-      for (; col < whole; col += kLanes) {
-        const Floats value = alpha * load<Floats>(source + col);
-        store(target + col,
-              OutReader::stored(multiply_add(beta, AddendReader::floats(extra + col), value)));
-      }
+      store_whole([&](int64_t at, Floats value) {
+        return multiply_add(beta, AddendReader::floats(extra + at), value);
+      });
     }
     for (; col < sums.cols; col += kLanes) {
       const int64_t count = sums.cols - col;

@@ -42,7 +42,8 @@ struct FloatRoute {
 /// The fastest route whose products are exact.
 #if defined(__AVX512BF16__)
 template <Element Precision>
-using ExactRoute = std::conditional_t<Precision == Element::kBf16, Bf16Route, FloatRoute<Precision>>;
+using ExactRoute =
+    std::conditional_t<Precision == Element::kBf16, Bf16Route, FloatRoute<Precision>>;
 #else
 template <Element Precision>
 using ExactRoute = FloatRoute<Precision>;

@@ -1,9 +1,9 @@
 // Packing: copying an operand into the order in which the tile kernel reads it.
 //
 // Both operands are packed alike, as *lines* (rows of a, columns of b) that run along the depth k.
-// A *cell* is the 32 bits that a route multiplies at once: one float, or two 16-bit values. A *strip* holds
-// kLanes lines over one *block* of the depth, as a vector for each cell and then a vector of
-// scales. A *slab* is a few strips side by side, block after block.
+// A *cell* is the 32 bits that a route multiplies at once: one float, or two 16-bit values. A
+// *strip* holds kLanes lines over one *block* of the depth, as a vector for each cell and then a
+// vector of scales. A *slab* is a few strips side by side, block after block.
 #pragma once
 
 #include "cpu/kernel/reader.h"

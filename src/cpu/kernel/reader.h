@@ -37,6 +37,15 @@ struct NarrowReader {
 
   static CASTWISE_INLINE Halves stored(Floats value) { return narrow<Precision>(value); }
 
+  static CASTWISE_INLINE void store_two(Stored* target, Floats first, Floats second) {
+    if constexpr (Precision == Element::kBf16) {
+      store(target, join_high_halves(round_to_bf16(first), round_to_bf16(second)));
+    } else {
+      store(target, stored(first));
+      store(target + kLanes, stored(second));
+    }
+  }
+
   /// 2 * kLanes elements, two to a lane.
   static CASTWISE_INLINE Words pairs(const Stored* source) { return load<Words>(source); }
 };
@@ -54,6 +63,11 @@ struct RoundingReader {
     } else {
       return value;
     }
+  }
+
+  static CASTWISE_INLINE void store_two(Stored* target, Floats first, Floats second) {
+    store(target, stored(first));
+    store(target + kLanes, stored(second));
   }
 
   static CASTWISE_INLINE Floats floats(const Stored* source) {

@@ -46,7 +46,8 @@ struct Heads {
   int64_t head_stride = 0;
 };
 
-/// As many queries as the kernel takes, or fewer where the heads alone would not occupy the threads.
+/// As many queries as the kernel takes, or fewer where the heads alone would not occupy the
+/// threads.
 int64_t queries_in_a_piece(int64_t heads, int64_t queries) {
   constexpr int64_t kUnit = 64;
   const int64_t threads = available_threads();

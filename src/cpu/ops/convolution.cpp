@@ -2,12 +2,12 @@
 
 #include <ATen/EmptyTensor.h>
 #include <ATen/TensorUtils.h>
-#include <ATen/ops/constant_pad_nd.h>
-#include <c10/util/accumulate.h>
+#include <ATen/ops/convolution_backward.h>
 
 #include <algorithm>
 
 #include "cpu/ops/products.h"
+#include "cpu/ops/windows.h"
 
 namespace castwise::cpu {
 namespace {
@@ -15,147 +15,141 @@ namespace {
 // With fewer filters, or fewer values in a window, unfolding costs more than the product saves.
 constexpr int64_t kLeastFilters = 32;
 constexpr int64_t kLeastWindow = 32;
-// Windows are unfolded in chunks that stay in L3, but are enough to repay packing the weight.
-constexpr int64_t kChunkElements = 1 << 21;
-constexpr int64_t kLeastChunkPositions = 512;
+// Windows are unfolded in chunks that stay in the cache, but are enough to repay packing the
+// weight.
+constexpr int64_t kChunkElements = 1 << 19;
+constexpr int64_t kLeastChunkLines = 512;
 
-class Convolution {
- public:
-  /// Both schemas begin with input, weight, bias, stride, padding, dilation.
-  explicit Convolution(const Call& call)
-      : dtype_(call.dtype),
-        input_(call.args[0].toTensor()),
-        weight_(call.args[1].toTensor()),
-        bias_(call.args[2].isTensor() ? call.args[2].toTensor() : at::Tensor{}),
-        dims_(std::max<int64_t>(weight_.dim() - 2, 0)),
-        stride_(for_each_dim(call.args[3])),
-        padding_(for_each_dim(call.args[4])),
-        dilation_(for_each_dim(call.args[5])) {}
+bool is_ours(const Geometry& geometry, at::ScalarType dtype) {
+  if (onednn_support(dtype) != Native::kNone || !geometry.is_valid()) return false;
+  const c10::IntArrayRef sizes = geometry.weight_sizes;
+  return sizes[0] >= kLeastFilters && c10::multiply_integers(sizes.slice(1)) >= kLeastWindow;
+}
 
-  Results run() {
-    if (onednn_support(dtype_) == Native::kMatrixUnits || !is_valid()) return {};
-    const at::Tensor out = at::detail::empty_cpu(out_sizes(), dtype_, false, memory_format());
-    const at::Tensor all_windows = windows();
-    const at::Tensor filters = in_window_order(weight_, 1).flatten(1);
+/// `out` has the product's elements in order, with any sizes.
+void write(const TensorProduct& product, const at::Tensor& out) {
+  if (at::detail::computeStride(out.sizes(), out.strides(), product.sizes())) {
+    product.write_to(out.view(product.sizes()));
+  } else {
+    out.copy_(product.compute().view(out.sizes()));
+  }
+}
 
-    const int64_t per_image = out[0][0].numel();
-    const int64_t positions = std::max(kChunkElements / filters.size(1), kLeastChunkPositions);
-    // Images share a product only where that is free, or where one alone is too small.
-    const bool joins_images = is_channels_last() || per_image < kLeastChunkPositions;
-    const int64_t images = joins_images ? std::max<int64_t>(positions / per_image, 1) : 1;
-    const int64_t bands = std::min(ceil_div(per_image, positions), out.size(2));
-    const int64_t rows = ceil_div(out.size(2), bands);
-    for (int64_t image = 0; image < out.size(0); image += images) {
-      for (int64_t row = 0; row < out.size(2); row += rows) {
-        multiply(filters, all_windows.slice(0, image, image + images).slice(1, row, row + rows),
-                 out.slice(0, image, image + images).slice(2, row, row + rows));
-      }
+at::Tensor convolve(const Geometry& geometry, at::ScalarType dtype, const at::Tensor& input,
+                    const at::Tensor& weight, const at::Tensor& bias) {
+  const at::Tensor out = at::detail::empty_cpu(geometry.out_sizes(), dtype, false, geometry.format);
+  const at::Tensor windows = geometry.windows(input, dtype);
+  const at::Tensor filters = geometry.in_window_order(weight, 1).flatten(1);
+  const at::Tensor addend = bias.defined() ? bias.unsqueeze(1) : bias;
+
+  const int64_t per_image = out.numel() / (out.size(0) * out.size(1));
+  const int64_t positions = std::max(kChunkElements / filters.size(1), kLeastChunkLines);
+  // Images share a product only where that is free, or where one alone is too small.
+  const bool joins_images = geometry.is_channels_last() || per_image < kLeastChunkLines;
+  const int64_t images = joins_images ? std::max<int64_t>(positions / per_image, 1) : 1;
+  const int64_t bands = std::min(ceil_div(per_image, positions), out.size(2));
+  const int64_t rows = ceil_div(out.size(2), bands);
+  const int64_t chunks_down = ceil_div(out.size(2), rows);
+  const int64_t chunks = ceil_div(out.size(0), images) * chunks_down;
+  deal(chunks, out.numel() / chunks * filters.size(1), [&](int64_t begin, int64_t end) {
+    const c10::impl::ExcludeDispatchKeyGuard on_this_thread(kAboveKernels);
+    for (int64_t chunk = begin; chunk < end; ++chunk) {
+      const int64_t image = chunk / chunks_down * images;
+      const int64_t row = chunk % chunks_down * rows;
+      const Unfolded unfolded(geometry,
+                              windows.slice(0, image, image + images).slice(1, row, row + rows));
+      write({dtype, filters, unfolded.matrix(), addend},
+            out.slice(0, image, image + images).slice(2, row, row + rows).transpose(0, 1));
     }
-    return {out};
+  });
+  return out;
+}
+
+/// Both schemas begin with input, weight, bias, stride, padding, dilation.
+Results forward(const Call& call) {
+  const at::Tensor& input = call.args[0].toTensor();
+  const at::Tensor& weight = call.args[1].toTensor();
+  const at::Tensor bias = call.args[2].isTensor() ? call.args[2].toTensor() : at::Tensor{};
+  const Geometry geometry(input, weight, call.args.subspan(3));
+  if (!is_ours(geometry, call.dtype)) return {};
+  if (bias.defined() && bias.sizes() != weight.sizes().slice(0, 1)) return {};
+  return {convolve(geometry, call.dtype, input, weight, bias)};
+}
+
+/// Each chunk takes some channels at all positions, so that every sum is rounded once.
+at::Tensor weight_gradient(const Geometry& geometry, const at::Tensor& gradient,
+                           const at::Tensor& input) {
+  const at::ScalarType dtype = gradient.scalar_type();
+  const at::Tensor out =
+      at::detail::empty_cpu(geometry.weight_sizes, dtype, false, geometry.format);
+  const at::Tensor windows = geometry.windows(input, dtype);
+  const at::Tensor by_filter = gradient.transpose(0, 1).flatten(1);
+
+  const int64_t window = out.numel() / out.size(0);
+  const int64_t lines = std::max(kChunkElements / by_filter.size(1), kLeastChunkLines);
+  const int64_t channels = ceil_div(out.size(1), ceil_div(window, lines));
+  for (int64_t first = 0; first < out.size(1); first += channels) {
+    const Unfolded unfolded(geometry, windows.slice(geometry.dims + 1, first, first + channels));
+    write({dtype, by_filter, unfolded.matrix().t()},
+          geometry.in_window_order(out.slice(1, first, first + channels), 1));
   }
+  return out;
+}
 
- private:
-  c10::DimVector for_each_dim(const c10::IValue& list) const {
-    c10::DimVector values = list.toDimVector();
-    if (values.size() == 1) values.assign(dims_, int64_t{values[0]});
-    return values;
+at::Tensor input_gradient(const Geometry& geometry, const at::Tensor& gradient,
+                          const at::Tensor& input, const at::Tensor& weight) {
+  // At a stride of 1 it is a convolution itself, with the weight reversed.
+  Geometry reverse = geometry;
+  reverse.input_sizes = gradient.sizes().vec();
+  std::swap(reverse.weight_sizes[0], reverse.weight_sizes[1]);
+  c10::DimVector spatial;
+  for (int64_t d = 0; d < geometry.dims; ++d) {
+    reverse.padding[d] = geometry.dilation[d] * (weight.size(d + 2) - 1) - geometry.padding[d];
+    spatial.push_back(d + 2);
   }
-
-  bool is_valid() const {
-    const auto all_from = [&](const c10::DimVector& values, int64_t least) {
-      return std::ssize(values) == dims_ &&
-             std::ranges::all_of(values, [&](int64_t value) { return value >= least; });
-    };
-    return dims_ >= 1 && dims_ <= 3 && input_.dim() == weight_.dim() && input_.numel() > 0 &&
-           input_.size(1) == weight_.size(1) && weight_.size(0) >= kLeastFilters &&
-           weight_.numel() >= weight_.size(0) * kLeastWindow &&
-           (!bias_.defined() || bias_.sizes() == weight_.sizes().slice(0, 1)) &&
-           all_from(stride_, 1) && all_from(padding_, 0) && all_from(dilation_, 1) &&
-           c10::multiply_integers(out_sizes()) > 0;
+  const at::ScalarType dtype = gradient.scalar_type();
+  if (std::ranges::count(geometry.stride, 1) == geometry.dims && is_ours(reverse, dtype)) {
+    return convolve(reverse, dtype, gradient, weight.flip(spatial).transpose(0, 1), {});
   }
-
-  c10::DimVector out_sizes() const {
-    c10::DimVector sizes{input_.size(0), weight_.size(0)};
-    for (int64_t d = 0; d < dims_; ++d) {
-      const int64_t span = dilation_[d] * (weight_.size(d + 2) - 1) + 1;
-      const int64_t room = input_.size(d + 2) + 2 * padding_[d] - span;
-      sizes.push_back(room < 0 ? 0 : room / stride_[d] + 1);
-    }
-    return sizes;
-  }
-
-  /// As in PyTorch, either operand asks for channels-last.
-  at::MemoryFormat memory_format() const {
-    const at::MemoryFormat format = input_.suggest_memory_format();
-    return format == at::MemoryFormat::Contiguous ? weight_.suggest_memory_format() : format;
-  }
-
-  bool is_channels_last() const { return memory_format() != at::MemoryFormat::Contiguous; }
-
-  /// Within a window, the channel runs fastest if it does so in memory.
-  at::Tensor in_window_order(const at::Tensor& tensor, int64_t channel_dim) const {
-    return is_channels_last() ? tensor.movedim(channel_dim, -1) : tensor;
-  }
-
-  /// A view of the padded input: image, output position, then position in the window.
-  at::Tensor windows() const {
-    c10::DimVector pads;
-    for (int64_t d = dims_ - 1; d >= 0; --d) pads.append(2, padding_[d]);
-    const bool padded = std::ranges::any_of(pads, [](int64_t pad) { return pad > 0; });
-    const at::Tensor source = padded ? at::constant_pad_nd(input_, pads) : input_;
-
-    c10::DimVector sizes = out_sizes();
-    sizes.erase(sizes.begin() + 1);
-    sizes.append(weight_.sizes().begin() + 1, weight_.sizes().end());
-    c10::DimVector strides{source.stride(0)};
-    for (int64_t d = 0; d < dims_; ++d) strides.push_back(source.stride(d + 2) * stride_[d]);
-    strides.push_back(source.stride(1));
-    for (int64_t d = 0; d < dims_; ++d) strides.push_back(source.stride(d + 2) * dilation_[d]);
-    return in_window_order(source.as_strided(sizes, strides), dims_ + 1);
-  }
-
-  /// The windows as columns. The copy, if there must be one, keeps the input's runs contiguous.
-  at::Tensor unfolded(const at::Tensor& windows, int64_t depth) const {
-    if (is_channels_last()) return windows.reshape({-1, depth}).t();
-    c10::DimVector window_first;
-    for (int64_t d = 0; d < windows.dim(); ++d) {
-      window_first.push_back((d + dims_ + 1) % windows.dim());
-    }
-    return windows.permute(window_first).reshape({depth, -1});
-  }
-
-  void multiply(const at::Tensor& filters, const at::Tensor& windows, const at::Tensor& out) const {
-    const TensorProduct product{dtype_, filters, unfolded(windows, filters.size(1)),
-                                bias_.defined() ? bias_.unsqueeze(1) : bias_};
-    const at::Tensor by_filter = out.transpose(0, 1);
-    if (at::detail::computeStride(by_filter.sizes(), by_filter.strides(), product.sizes())) {
-      product.write_to(by_filter.view(product.sizes()));
-    } else {
-      by_filter.copy_(product.compute().view(by_filter.sizes()));
-    }
-  }
-
-  at::ScalarType dtype_;
-  at::Tensor input_;
-  at::Tensor weight_;
-  at::Tensor bias_;
-  int64_t dims_;
-  c10::DimVector stride_;
-  c10::DimVector padding_;
-  c10::DimVector dilation_;
-};
+  const auto wide =
+      at::convolution_backward(gradient.to(at::kFloat), input.to(at::kFloat), weight.to(at::kFloat),
+                               std::nullopt, geometry.stride, geometry.padding, geometry.dilation,
+                               false, c10::DimVector(geometry.dims, 0), 1, {true, false, false});
+  return std::get<0>(wide).to(dtype);
+}
 
 }  // namespace
 
 Results convolution(const Call& call) {
   const bool transposed = call.args[6].toBool();
   const int64_t groups = call.args[8].toInt();
-  return transposed || groups != 1 ? Results{} : Convolution(call).run();
+  return transposed || groups != 1 ? Results{} : forward(call);
 }
 
 Results conv_nd(const Call& call) {
   const int64_t groups = call.args[6].toInt();
-  return groups != 1 ? Results{} : Convolution(call).run();
+  return groups != 1 ? Results{} : forward(call);
+}
+
+Results convolution_backward(const Call& call) {
+  const at::Tensor& input = call.args[1].toTensor();
+  const at::Tensor& weight = call.args[2].toTensor();
+  const Geometry geometry(input, weight, call.args.subspan(4));
+  const bool transposed = call.args[7].toBool();
+  const int64_t groups = call.args[9].toInt();
+  const c10::List<bool> wanted = call.args[10].toBoolList();
+  if (transposed || groups != 1 || wanted.size() != 3 || !is_ours(geometry, call.dtype) ||
+      !call.args[0].toTensor().sizes().equals(geometry.out_sizes())) {
+    return {};
+  }
+  const at::Tensor gradient = call.args[0].toTensor().contiguous(geometry.format);
+  Results results(3);
+  if (wanted[0]) results[0] = input_gradient(geometry, gradient, input, weight);
+  if (wanted[1]) results[1] = weight_gradient(geometry, gradient, input);
+  if (wanted[2]) {
+    results[2] = gradient.flatten(2).sum({0, 2}, false, at::kFloat).to(call.dtype);
+  }
+  return results;
 }
 
 }  // namespace castwise::cpu

@@ -12,4 +12,6 @@ Results convolution(const Call& call);
 /// The same for aten::conv1d, conv2d and conv3d, whose inputs may be fp32 here.
 Results conv_nd(const Call& call);
 
+Results convolution_backward(const Call& call);
+
 }  // namespace castwise::cpu

@@ -45,8 +45,10 @@ const std::vector<Takeover>& takeovers() {
       {{"_addmm_activation", "_addmm_activation.out"}, addmm_activation, Otherwise::kStock},
       {{"gelu"}, gelu, Otherwise::kStock},
       {{"_convolution"}, convolution, Otherwise::kWiden},
-      {{"convolution_backward"}, nullptr, Otherwise::kWiden},
-      {{"_scaled_dot_product_flash_attention_for_cpu"}, flash_attention, Otherwise::kWidenAndNarrowFirst},
+      {{"convolution_backward"}, convolution_backward, Otherwise::kWiden},
+      {{"_scaled_dot_product_flash_attention_for_cpu"},
+       flash_attention,
+       Otherwise::kWidenAndNarrowFirst},
       {{"_scaled_dot_product_flash_attention_for_cpu_backward"}, nullptr, Otherwise::kWiden},
       {{"mkldnn_rnn_layer", "mkldnn_rnn_layer_backward"}, nullptr, Otherwise::kWiden},
   };
@@ -95,8 +97,7 @@ class CpuKernel {
     }
     if (dtype != at::kBFloat16 && dtype != at::kHalf) return stock_(op, keys, stack);
 
-    const c10::impl::ExcludeDispatchKeyGuard below_autocast(
-        c10::autocast_dispatch_keyset | c10::autograd_dispatch_keyset_with_ADInplaceOrView);
+    const c10::impl::ExcludeDispatchKeyGuard below_autocast(kAboveKernels);
     Results results = attempt_ == nullptr ? Results{} : attempt_({args, dtype});
     if (!results.empty() && (!written_ || deliver(results[0], args[*written_].toTensor()))) {
       stack.resize(stack.size() - argument_count_);

@@ -8,6 +8,10 @@
 
 namespace castwise::cpu {
 
+/// What a kernel excludes while it calls other ops.
+constexpr c10::DispatchKeySet kAboveKernels =
+    c10::autocast_dispatch_keyset | c10::autograd_dispatch_keyset_with_ADInplaceOrView;
+
 /// PyTorch's kernels come back when the registrations are destroyed.
 std::vector<dispatch::Registration> register_kernels();
 
