@@ -5,8 +5,7 @@ function(castwise_add_kernels isa)
   add_library(${target} OBJECT "${PROJECT_SOURCE_DIR}/src/cpu/kernel/build.cpp")
   target_link_libraries(${target} PRIVATE castwise_options)
   target_compile_definitions(${target} PRIVATE CASTWISE_ISA=${isa})
-  # Fusing is spelled out in the source, so that all readers of an operand give the same bits.
-  target_compile_options(${target} PRIVATE -O3 -ffp-contract=off ${ARGN})
+  target_compile_options(${target} PRIVATE -O3 ${ARGN})
   set(CASTWISE_KERNEL_OBJECTS ${CASTWISE_KERNEL_OBJECTS} $<TARGET_OBJECTS:${target}> PARENT_SCOPE)
 endfunction()
 

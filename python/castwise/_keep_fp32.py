@@ -1,21 +1,19 @@
 """Running chosen submodules in fp32 inside an autocast region."""
 
 import contextlib
-import fnmatch
 import functools
-import itertools
-import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import nn
 from torch.utils import _pytree as pytree
 
+from castwise import _select
 from castwise._handle import Handle
+from castwise.nn import Linear4bit
 
 _NARROW = (torch.float16, torch.bfloat16)
-_TRANSFORMERS_LISTS = ("_keep_in_fp32_modules", "_keep_in_fp32_modules_strict")
 
 
 def keep_fp32(model: nn.Module, patterns: str | Iterable[str] | None = None) -> Handle:
@@ -24,51 +22,23 @@ def keep_fp32(model: nn.Module, patterns: str | Iterable[str] | None = None) -> 
     Their inputs and any 16-bit weights are widened. By default they are those that a transformers
     model lists as fp32. Removing the handle gives the weights their dtypes back.
     """
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"castwise.keep_fp32: expected an nn.Module; got {type(model).__name__}")
-    chosen = _listed_by_transformers(model) if patterns is None else _matching(model, patterns)
+    _select.check_model("castwise.keep_fp32", model)
+    chosen: Sequence[nn.Module | torch.Tensor] = (
+        _select.listed_as_fp32(model)
+        if patterns is None
+        else _select.matching("castwise.keep_fp32", model, patterns)
+    )
+    packed = {id(layer.weight) for layer in model.modules() if isinstance(layer, Linear4bit)}
     undo = contextlib.ExitStack()
     for item in {id(item): item for item in chosen}.values():
         if isinstance(item, nn.Module):
             for module in _callable_parts(item):
                 undo.callback(_Fp32Forward(module).remove)
-        for tensor in _state_of(item):
-            if tensor.dtype in _NARROW:
+        for tensor in _select.state_of(item):
+            if tensor.dtype in _NARROW and id(tensor) not in packed:
                 undo.callback(_set_dtype, tensor, tensor.dtype)
                 _set_dtype(tensor, torch.float32)
     return Handle(undo.close)
-
-
-def _matching(model: nn.Module, patterns: str | Iterable[str]) -> list[nn.Module | torch.Tensor]:
-    modules = dict(model.named_modules(remove_duplicate=False))
-    chosen: list[nn.Module | torch.Tensor] = []
-    for pattern in [patterns] if isinstance(patterns, str) else patterns:
-        names = [name for name in modules if fnmatch.fnmatchcase(name, pattern)]
-        if not names:
-            near = [name for name in modules if pattern.strip("*.") in name] or list(modules)[1:]
-            raise ValueError(
-                f'castwise.keep_fp32: "{pattern}" matches no submodule; '
-                f"the model has {', '.join(near[:5]) or 'none'}{', ...' * (len(near) > 5)}"
-            )
-        chosen += [modules[name] for name in names]
-    return chosen
-
-
-def _listed_by_transformers(model: nn.Module) -> list[nn.Module | torch.Tensor]:
-    """An entry is the end of a name, and may name a parameter rather than a module."""
-    chosen: list[nn.Module | torch.Tensor] = []
-    for owner in model.modules():
-        entries = [
-            entry for name in _TRANSFORMERS_LISTS for entry in getattr(owner, name, None) or ()
-        ]
-        if not entries:
-            continue
-        listed = re.compile("|".join(rf"(?:.*\.)?{fnmatch.translate(entry)}" for entry in entries))
-        named = itertools.chain(
-            owner.named_modules(), owner.named_parameters(), owner.named_buffers()
-        )
-        chosen += [item for name, item in named if listed.match(name)]
-    return chosen
 
 
 def _callable_parts(module: nn.Module) -> Iterator[nn.Module]:
@@ -78,10 +48,6 @@ def _callable_parts(module: nn.Module) -> Iterator[nn.Module]:
     else:
         for child in module.children():
             yield from _callable_parts(child)
-
-
-def _state_of(item: nn.Module | torch.Tensor) -> list[torch.Tensor]:
-    return [item] if isinstance(item, torch.Tensor) else [*item.parameters(), *item.buffers()]
 
 
 def _set_dtype(tensor: torch.Tensor, dtype: torch.dtype) -> None:

@@ -14,8 +14,13 @@ constexpr int64_t kFewRows = 6;
 struct Kernels {
   const char* name;
 
-  /// Streams `b` once, without packing it. One of b's strides must be 1.
+  /// Streams `b` once, without packing it. For 16-bit precisions; one of b's strides must be 1.
   void (*few_rows)(const Product&);
+
+  /// The same for a whole 4-bit `b` with contiguous columns, whose length is a multiple of 32.
+  void (*few_rows_coded)(const Product&);
+  /// Up to how many bf16 rows that beats packing the weight.
+  int64_t most_coded_bf16_rows;
 
   /// Blocked, with exact products and fp32 sums. Takes any product.
   void (*float_route)(const Product&);
@@ -26,6 +31,9 @@ struct Kernels {
 
   /// Runs on the calling thread.
   void (*attend)(const Attention&);
+
+  /// Writes `count` consecutive elements in fp32, on the calling thread.
+  void (*decode)(const format::Coded&, int64_t first, int64_t count, float* target);
 };
 
 /// The builds that this CPU can run and ATEN_CPU_CAPABILITY allows, slowest first.

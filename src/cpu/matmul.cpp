@@ -1,6 +1,7 @@
 #include "cpu/matmul.h"
 
 #include <algorithm>
+#include <array>
 #include <atomic>
 #include <span>
 
@@ -18,6 +19,8 @@ constexpr int64_t kInt16LeastLines = 24;
 constexpr int64_t kInt16LeastDepth = 48;
 constexpr int64_t kInt16LeastWork = 1 << 21;
 
+bool is_coded(const Matrix& matrix) { return matrix.element == Element::kFourBit; }
+
 /// The kernels keep a in the cache and stream b, so a should be the smaller. Turning the product
 /// makes its output column-major, which takes a clear difference and some depth to repay.
 Product with_small_a(const Product& product) {
@@ -28,7 +31,9 @@ Product with_small_a(const Product& product) {
 
 void multiply_in_fp32(const Product& given, const Kernels& kernels) {
   const Product product = with_small_a(given);
-  const bool streams = product.b.row_stride == 1 || product.b.col_stride == 1;
+  const bool streams = (product.b.row_stride == 1 || product.b.col_stride == 1) &&
+                       !is_coded(product.a) && !is_coded(product.b) &&
+                       product.precision != Element::kFp32;
   (product.m <= kFewRows && streams ? kernels.few_rows : kernels.float_route)(product);
 }
 
@@ -44,35 +49,54 @@ void copy_row(const Matrix& source, const Matrix& target, int64_t length) {
                                     : copy_elements<uint16_t>)(source, target, length);
 }
 
+Element gathered_as(const Matrix& source) {
+  return is_coded(source) ? Element::kFp32 : source.element;
+}
+
+void decode_row(const Matrix& source, float* target, int64_t length, const Kernels& kernels) {
+  if (source.col_stride == 1) return kernels.decode(source.coded(), source.origin, length, target);
+  for (int64_t i = 0; i < length; ++i) target[i] = source.coded().at(source.from(0, i).origin);
+}
+
 Matrix gather_rows(const Matrix& source, std::span<const int64_t> rows, int64_t length,
-                   const Scratch& memory) {
-  const Matrix dense{memory.as<void>(), source.element, length, 1};
-  int64_t next = 0;
-  for (const int64_t row : rows) copy_row(source.from(row, 0), dense.from(next++, 0), length);
+                   const Scratch& memory, const Kernels& kernels) {
+  const Matrix dense{memory.as<void>(), gathered_as(source), length, 1};
+  for (int64_t i = 0; i < std::ssize(rows); ++i) {
+    if (is_coded(source)) {
+      decode_row(source.from(rows[i], 0), memory.as<float>() + i * length, length, kernels);
+    } else {
+      copy_row(source.from(rows[i], 0), dense.from(i, 0), length);
+    }
+  }
   return dense;
 }
 
-void redo_rows(const Product& product, const bool* doubtful, int64_t count,
-               const Kernels& kernels) {
-  if (count == 0) return;
-  const Scratch indices(count * int64_t{sizeof(int64_t)});
-  auto* next = indices.as<int64_t>();
-  for (int64_t row = 0; row < product.m; ++row) {
-    if (doubtful[row]) *next++ = row;
-  }
-  const std::span rows(indices.as<int64_t>(), next);
-
-  const Scratch a(count * product.k * size_of(product.a.element));
+void redo(const Product& product, std::span<const int64_t> rows, const Kernels& kernels) {
+  const int64_t count = std::ssize(rows);
+  const Scratch a(count * product.k * size_of(gathered_as(product.a)));
   const Scratch addend(product.beta == 0 ? 0 : count * product.n * size_of(product.addend.element));
   const Scratch out(count * product.n * size_of(product.out.element));
   Product part = product;
   part.m = count;
-  part.a = gather_rows(product.a, rows, product.k, a);
-  if (product.beta != 0) part.addend = gather_rows(product.addend, rows, product.n, addend);
+  part.a = gather_rows(product.a, rows, product.k, a, kernels);
+  if (product.beta != 0)
+    part.addend = gather_rows(product.addend, rows, product.n, addend, kernels);
   part.out = {out.as<void>(), product.out.element, product.n, 1};
   multiply_in_fp32(part, kernels);
   for (int64_t i = 0; i < count; ++i) {
     copy_row(part.out.from(i, 0), product.out.from(rows[i], 0), product.n);
+  }
+}
+
+/// A few hundred at a time, so that the copies stay small beside a 4-bit operand.
+void redo_rows(const Product& product, const bool* doubtful, const Kernels& kernels) {
+  std::array<int64_t, 384> rows;
+  for (int64_t row = 0; row < product.m;) {
+    size_t count = 0;
+    for (; row < product.m && count < rows.size(); ++row) {
+      if (doubtful[row]) rows[count++] = row;
+    }
+    if (count > 0) redo(product, std::span(rows).first(count), kernels);
   }
 }
 
@@ -90,14 +114,19 @@ void multiply_in_int16(const Product& product, const Kernels& kernels) {
     redone = outputs;
     multiply_in_fp32(product, kernels);
   } else {
-    redo_rows(product, doubtful_rows, rows, kernels);
-    redo_rows(product.transposed(), doubtful_cols, cols, kernels);
+    redo_rows(product, doubtful_rows, kernels);
+    redo_rows(product.transposed(), doubtful_cols, kernels);
   }
   int16_tried.fetch_add(outputs * product.k, std::memory_order_relaxed);
   int16_redone.fetch_add(redone * product.k, std::memory_order_relaxed);
 }
 
 void multiply(const Product& product, const Kernels& kernels) {
+  const int64_t few = product.precision == Element::kBf16 ? kernels.most_coded_bf16_rows : 16;
+  if (is_coded(product.b) && product.m <= few && product.b.row_stride == 1 &&
+      product.b.col_stride == product.k && product.k % format::kSmallestBlock == 0) {
+    return kernels.few_rows_coded(product);
+  }
   // fp16 rounds 8 times finer than bf16, too fine to hide the noise of quantising.
   if (kernels.int16_route != nullptr && product.precision == Element::kBf16 &&
       std::min(product.m, product.n) >= kInt16LeastLines && product.k >= kInt16LeastDepth &&

@@ -6,13 +6,17 @@
 
 #include <cstdint>
 
+#include "format/coded.h"
+
 #define CASTWISE_INLINE inline __attribute__((always_inline))
 
 namespace castwise::cpu {
 
-enum class Element : uint8_t { kBf16, kFp16, kFp32 };
+enum class Element : uint8_t { kBf16, kFp16, kFp32, kFourBit };
 
+/// In whole bytes.
 CASTWISE_INLINE constexpr int64_t size_of(Element element) {
+  if (element == Element::kFourBit) return 0;
   return element == Element::kFp32 ? 4 : 2;
 }
 
@@ -24,29 +28,35 @@ CASTWISE_INLINE constexpr int64_t round_up(int64_t value, int64_t unit) {
   return ceil_div(value, unit) * unit;
 }
 
-/// Strides count elements, and may be zero.
+/// Strides count elements, and may be zero. The data of a 4-bit matrix is a format::Coded, in which
+/// it starts at element `origin`; one of its strides is 1.
 struct Matrix {
   void* data = nullptr;
   Element element = Element::kFp32;
   int64_t row_stride = 0;
   int64_t col_stride = 0;
+  int64_t origin = 0;
 
+  CASTWISE_INLINE const format::Coded& coded() const {
+    return *static_cast<const format::Coded*>(data);
+  }
   CASTWISE_INLINE Matrix advanced(int64_t elements) const {
-    return {static_cast<char*>(data) + elements * size_of(element), element, row_stride,
-            col_stride};
+    return {static_cast<char*>(data) + elements * size_of(element), element, row_stride, col_stride,
+            origin + elements};
   }
   CASTWISE_INLINE Matrix from(int64_t row, int64_t col) const {
     return advanced(row * row_stride + col * col_stride);
   }
-  CASTWISE_INLINE Matrix transposed() const { return {data, element, col_stride, row_stride}; }
+  CASTWISE_INLINE Matrix transposed() const {
+    return {data, element, col_stride, row_stride, origin};
+  }
 };
 
 /// out = alpha * a @ b + beta * addend, summed in fp32 and rounded once.
 ///
-/// Each matrix has the 16-bit type `precision`, or is fp32 and holds values that are rounded to it
-/// as they are read or written, which gives the same bits as a cast. `addend` is not read when beta
-/// is 0.
-/// No input overlaps `out`, and m, n and k are at least 1.
+/// Each matrix has the type `precision`, or is fp32 and holds values that are rounded to it as they
+/// are read or written, which gives the same bits as a cast. So may a 4-bit `a` or `b`. `addend` is
+/// not read when beta is 0. No input overlaps `out`, and m, n and k are at least 1.
 struct Product {
   Element precision = Element::kBf16;
   int64_t m = 0;

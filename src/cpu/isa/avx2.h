@@ -31,6 +31,12 @@ CASTWISE_INLINE Halves to_fp16(Floats value) {
   return bits_as<Halves>(_mm256_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT));
 }
 
+CASTWISE_INLINE Floats look_up(const Table& table, Words codes) {
+  return _mm256_blendv_ps(_mm256_permutevar8x32_ps(table.parts[0], bits_as<__m256i>(codes)),
+                          _mm256_permutevar8x32_ps(table.parts[1], bits_as<__m256i>(codes)),
+                          bits_as<Floats>(codes << 28));
+}
+
 CASTWISE_INLINE Words nearest_integer(Floats value) {
   return bits_as<Words>(_mm256_cvtps_epi32(value));
 }

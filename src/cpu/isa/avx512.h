@@ -38,6 +38,10 @@ CASTWISE_INLINE Halves to_fp16(Floats value) {
   return bits_as<Halves>(_mm512_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT));
 }
 
+CASTWISE_INLINE Floats look_up(const Table& table, Words codes) {
+  return _mm512_permutexvar_ps(bits_as<__m512i>(codes), table.parts[0]);
+}
+
 CASTWISE_INLINE Words nearest_integer(Floats value) {
   return bits_as<Words>(_mm512_cvtps_epi32(value));
 }
@@ -59,6 +63,23 @@ CASTWISE_INLINE Words dot_pairs(Words a, Words b, Words sum) {
 CASTWISE_INLINE Floats dot_bf16_pairs(Words a, Words b, Floats sum) {
   asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
   return sum;
+}
+
+/// Subnormal values become zero, which the dot product would take them for anyway.
+CASTWISE_INLINE Shorts twice_in_bf16(Floats value) {
+  return bits_as<Shorts>(_mm512_cvtne2ps_pbh(value, value));
+}
+
+/// Reads the low 5 bits of each index.
+CASTWISE_INLINE Shorts look_up_halves(Shorts table, Shorts indices) {
+  return bits_as<Shorts>(
+      _mm512_permutexvar_epi16(bits_as<__m512i>(indices), bits_as<__m512i>(table)));
+}
+
+/// Sixteen bytes in each quarter.
+CASTWISE_INLINE Words four_times(const void* source) {
+  return bits_as<Words>(
+      _mm512_broadcast_i32x4(_mm_loadu_si128(static_cast<const __m128i*>(source))));
 }
 #endif
 

@@ -16,6 +16,12 @@ CASTWISE_INLINE Halves high_halves(Words value) {
   return __builtin_convertvector(value >> 16, Halves);
 }
 
+CASTWISE_INLINE Floats look_up(const Table& table, Words codes) {
+  const auto* values = reinterpret_cast<const float*>(table.parts);
+  codes &= 0xF;
+  return Floats{values[codes[0]], values[codes[1]], values[codes[2]], values[codes[3]]};
+}
+
 CASTWISE_INLINE Floats from_fp16(Halves value) {
   const Words wide = zero_extend(value);
   const Words magnitude = wide & 0x7FFF;

@@ -106,13 +106,11 @@ CASTWISE_INLINE void add_rows(WideRows a, const typename Reader::Stored* b, int6
   for (; col < cols; col += kLanes) add(col, cols - col);
 }
 
-/// Calls body<Rows>(first_row) for groups of up to kRowsAtOnce rows.
-template <class Body>
-CASTWISE_INLINE void for_row_groups(int64_t rows, const Body& body) {
-  int64_t row = 0;
-  for (; row + kRowsAtOnce <= rows; row += kRowsAtOnce) body.template operator()<kRowsAtOnce>(row);
-  if (rows - row == 2) body.template operator()<2>(row);
-  if (rows - row == 1) body.template operator()<1>(row);
+/// Calls body<Rows>(first_row) for groups of up to `Most` rows.
+template <int Most = kRowsAtOnce, class Body>
+CASTWISE_INLINE void for_row_groups(int64_t rows, const Body& body, int64_t row = 0) {
+  for (; row + Most <= rows; row += Most) body.template operator()<Most>(row);
+  if constexpr (Most > 1) for_row_groups<Most - 1>(rows, body, row);
 }
 
 template <Element Precision, class Reader>

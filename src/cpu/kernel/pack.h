@@ -6,9 +6,14 @@
 // vector of scales. A *slab* is a few strips side by side, block after block.
 #pragma once
 
-#include "cpu/kernel/reader.h"
+#include "cpu/kernel/decode.h"
 
 namespace castwise::cpu::CASTWISE_ISA {
+
+/// Lines in a slab of a: whole tiles and whole strips on every instruction set.
+constexpr int64_t kSlabRows = 48;
+/// Lines in a slab of b. The 48 x 64 sums of two slabs take 12 KB of L1.
+constexpr int64_t kSlabCols = 64;
 
 template <class Route>
 constexpr int64_t kBlockDepth = Route::kCells * Route::kCellDepth;
@@ -144,23 +149,35 @@ void pack_slab(const Piece& piece, Words* slab, const Seal& seal) {
          piece.first_depth + block * kBlock, ceil_div(depth_of(block), Route::kCellDepth));
   };
 
+  // A 4-bit operand passes through L1 in fp32, a strip or a few cells at a time.
+  alignas(64) float dense[kLanes * kBlock];
+  const auto readable = [&](const Matrix& part, int64_t lines, int64_t depth) {
+    return source.element == Element::kFourBit ? decoded(part, lines, depth, dense) : part;
+  };
+
   with_reader<Route::kPrecision>(source.element, [&]<class Reader>(Reader) {
     if (source.col_stride == 1) {
       for (int64_t strip = 0; strip < strips; ++strip) {
+        const int64_t lines = lesser(kLanes, piece.lines - strip * kLanes);
         for (int64_t block = 0; block < blocks; ++block) {
+          const Matrix part =
+              readable(source.from(strip * kLanes, block * kBlock), lines, depth_of(block));
           pack_contiguous_lines<Route, Reader>(
-              static_cast<const typename Reader::Stored*>(
-                  source.from(strip * kLanes, block * kBlock).data),
-              source.row_stride, piece.lines - strip * kLanes, depth_of(block),
-              strip_at(block, strip));
+              static_cast<const typename Reader::Stored*>(part.data), part.row_stride, lines,
+              depth_of(block), strip_at(block, strip));
           seal_at(block, strip);
         }
       }
       return;
     }
+    const int64_t step = source.element == Element::kFourBit ? kLanes * kBlock / kSlabCols : kBlock;
     for (int64_t block = 0; block < blocks; ++block) {
-      pack_across_lines<Route, Reader>(source.from(0, block * kBlock), piece.lines, depth_of(block),
-                                       strip_at(block, 0));
+      for (int64_t at = 0; at < depth_of(block); at += step) {
+        const int64_t depth = lesser(step, depth_of(block) - at);
+        pack_across_lines<Route, Reader>(
+            readable(source.from(0, block * kBlock + at), piece.lines, depth), piece.lines, depth,
+            strip_at(block, 0) + at / Route::kCellDepth);
+      }
       for (int64_t strip = 0; strip < strips; ++strip) seal_at(block, strip);
     }
   });
@@ -174,11 +191,15 @@ class Prefetcher {
     const Matrix source = piece.matrix.from(piece.first_line, piece.first_depth);
     const bool along = source.col_stride == 1;
     if (piece.lines <= 0 || (!along && source.row_stride != 1)) return;
-    const int64_t size = size_of(source.element);
-    run_ = static_cast<const char*>(source.data);
+    const bool coded = source.element == Element::kFourBit;
+    const auto bytes = [&](int64_t count) {
+      return coded ? count / 2 : count * size_of(source.element);
+    };
+    run_ = coded ? reinterpret_cast<const char*>(source.coded().packed) + bytes(source.origin)
+                 : static_cast<const char*>(source.data);
     runs_left_ = along ? piece.lines : piece.depth;
-    run_bytes_ = (along ? piece.depth : piece.lines) * size;
-    run_stride_ = (along ? source.row_stride : source.col_stride) * size;
+    run_bytes_ = bytes(along ? piece.depth : piece.lines);
+    run_stride_ = bytes(along ? source.row_stride : source.col_stride);
     per_step_ = lesser(ceil_div(runs_left_ * ceil_div(run_bytes_, 64), steps), kMostPerStep);
   }
 

@@ -85,11 +85,10 @@ struct RoundingReader {
 /// Calls body(reader) with the reader for elements that are stored as `element`.
 template <Element Precision, class Body>
 CASTWISE_INLINE void with_reader(Element element, const Body& body) {
-  if (element == Element::kFp32) {
-    body(RoundingReader<Precision>{});
-  } else {
-    body(NarrowReader<Precision>{});
+  if constexpr (Precision != Element::kFp32) {
+    if (element == Precision) return body(NarrowReader<Precision>{});
   }
+  body(RoundingReader<Precision>{});
 }
 
 /// Reads up to kLanes elements, `stride` apart. The other lanes are zero.

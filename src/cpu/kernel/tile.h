@@ -7,11 +7,6 @@ namespace castwise::cpu::CASTWISE_ISA {
 
 constexpr int kTileRows = 6;
 
-/// Lines in a slab of a: whole tiles and whole strips on every instruction set.
-constexpr int64_t kSlabRows = 48;
-/// Lines in a slab of b. The 48 x 64 sums of two slabs take 12 KB of L1.
-constexpr int64_t kSlabCols = 64;
-
 /// Multiplies 2 * Pairs lines of a by Vectors strips of b, over one block. A tile may cross from
 /// one strip of a to the next, but a pair of lines never does, so each pair has one pointer.
 /// Not inlined: GCC keeps the sums in registers only while they are the locals of a small function.

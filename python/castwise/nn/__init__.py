@@ -1,0 +1,5 @@
+"""Layers."""
+
+from castwise.nn.linear4bit import Linear4bit
+
+__all__ = ["Linear4bit"]
