@@ -43,6 +43,8 @@ add_library(castwise_options INTERFACE)
 target_include_directories(castwise_options INTERFACE include src)
 target_compile_features(castwise_options INTERFACE cxx_std_20)
 target_compile_options(castwise_options INTERFACE -Wall -Wextra -Wno-missing-field-initializers)
+# Fusing is spelled out in the source, so that all readers of an operand give the same bits.
+target_compile_options(castwise_options INTERFACE -ffp-contract=off)
 
 include(cmake/Kernels.cmake)
 
@@ -65,7 +67,7 @@ add_library(castwise::castwise ALIAS castwise)
 target_link_libraries(castwise PUBLIC castwise::torch PRIVATE OpenMP::OpenMP_CXX)
 target_include_directories(castwise PUBLIC
   $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:include>)
-install(TARGETS castwise LIBRARY DESTINATION lib)
+include(cmake/Install.cmake)
 
 if(CASTWISE_PYTHON)
   find_package(pybind11 CONFIG REQUIRED)

@@ -5,11 +5,12 @@ export PATH := $(CURDIR)/.venv/bin:$(PATH)
 
 BUILD := build/dev
 INSTALL := .venv/bin/python -m pip install --progress-bar off --constraint constraints.txt
-BUILD_PACKAGES := torch numpy typer rich scikit-build-core pybind11 cmake ninja
-TEST_PACKAGES := pytest pytest-xdist hypothesis expecttest scipy transformers pillow
+BUILD_PACKAGES := torch numpy typer rich wrapt scikit-build-core pybind11 cmake ninja
+TEST_PACKAGES := pytest pytest-xdist hypothesis expecttest scipy transformers pillow \
+	bitsandbytes peft accelerate
 LINT_PACKAGES := ruff mypy clang-format clang-tidy
 
-CPP_FOLDERS := include src python/bindings tests/cpp
+CPP_FOLDERS := include src python/bindings tests/cpp examples
 CPP_FILES := $(shell find $(CPP_FOLDERS) -name '*.h' -o -name '*.cpp')
 BUILD_INPUTS := $(CPP_FILES) CMakeLists.txt $(wildcard cmake/* tests/cpp/CMakeLists.txt) pyproject.toml
 

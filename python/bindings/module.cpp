@@ -4,7 +4,7 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
-#include "castwise/castwise.h"
+#include "castwise/engine.h"
 #include "cpu/report.h"
 #include "engine/host.h"
 #include "engine/registry.h"

@@ -1,7 +1,22 @@
 """Automatic mixed precision for PyTorch: `install()` replaces the engine behind torch.autocast."""
 
+from castwise import nn, testing
 from castwise._engine import install, is_installed, register, rule, uninstall
 from castwise._handle import Handle
 from castwise._keep_fp32 import keep_fp32
+from castwise._native import cmake_prefix_path
+from castwise._quantize import quantize
 
-__all__ = ["Handle", "install", "is_installed", "keep_fp32", "register", "rule", "uninstall"]
+__all__ = [
+    "Handle",
+    "cmake_prefix_path",
+    "install",
+    "is_installed",
+    "keep_fp32",
+    "nn",
+    "quantize",
+    "register",
+    "rule",
+    "testing",
+    "uninstall",
+]

@@ -2,10 +2,12 @@
 
 import importlib.util
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 from torch._library.custom_ops import CustomOpDef
 
+from castwise import _bitsandbytes
 from castwise._compile import invalidating_compiled_code
 from castwise._handle import Handle
 from castwise._native import native
@@ -23,12 +25,14 @@ def install() -> None:
         importlib.import_module(_LAZY_OPS)
     with invalidating_compiled_code():
         native.install()
+    _bitsandbytes.take_over()
 
 
 def uninstall() -> None:
     """Restore PyTorch's own engine and kernels. Rules from `register` stay in force."""
     with invalidating_compiled_code():
         native.uninstall()
+    _bitsandbytes.hand_back()
 
 
 def is_installed() -> bool:
@@ -74,3 +78,13 @@ def op_name(caller: str, op: object) -> str:
         f'{caller}: expected a name such as "aten::mm" or an op such as torch.ops.aten.mm; '
         f"got {op!r}"
     )
+
+
+def find_overload(name: str) -> "torch._ops.OpOverload[..., Any] | None":
+    """The op called "ns::name" or "ns::name.overload"."""
+    namespace, _, rest = name.partition("::")
+    packet, _, overload = rest.partition(".")
+    found = getattr(
+        getattr(getattr(torch.ops, namespace), packet, None), overload or "default", None
+    )
+    return found if isinstance(found, torch._ops.OpOverload) else None

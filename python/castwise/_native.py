@@ -1,6 +1,7 @@
 """Loads the extension module, after the PyTorch that it links to."""
 
 import re
+from pathlib import Path
 
 import torch
 
@@ -15,4 +16,9 @@ if re.findall(r"\d+", torch.__version__)[:3] != TORCH_VERSION.split("."):
 
 from castwise import _C as native
 
-__all__ = ["native"]
+ops = torch.ops.castwise
+
+#: Where CMake's `find_package(castwise)` finds the C++ library.
+cmake_prefix_path = str(Path(native.__file__).parent)
+
+__all__ = ["cmake_prefix_path", "native", "ops"]

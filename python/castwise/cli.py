@@ -1,4 +1,4 @@
-"""The command line: castwise run | bench | rules."""
+"""The command line: castwise run | bench | rules | check."""
 
 import dataclasses
 import enum
@@ -13,6 +13,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from castwise import _check
 from castwise._native import native
 from castwise._run import run_program
 from castwise.bench import measure, report, workloads
@@ -97,6 +98,23 @@ def rules(
     for (op, rule), names_of_overloads in overloads.items():
         table.add_row(Text(op), rule, Text(" ".join(names_of_overloads)))
     Console().print(table)
+
+
+@app.command()
+def check(
+    modules: Annotated[list[str] | None, typer.Argument(help="Modules that define ops.")] = None,
+    unruled: Annotated[bool, typer.Option("--all", help="List ops with no rule too.")] = False,
+) -> None:
+    """Find custom ops whose autocast rules differ between devices; exit with 1 if there are any."""
+    print(_check.describe_build())
+    try:
+        findings = _check.audit(modules or [])
+    except _check.CannotImportError as error:
+        fail("check", error)
+    if modules:
+        print(f"\n{_check.describe(findings, unruled)}")
+    if any(finding.differs for finding in findings):
+        raise SystemExit(1)
 
 
 def main() -> None:

@@ -6,23 +6,22 @@
 #include <atomic>
 #include <thread>
 
+#include "throws.h"
+
 namespace {
 
-struct Region {
-  Region() {
-    at::autocast::set_autocast_enabled(at::kCPU, true);
-    at::autocast::increment_nesting();
-  }
-  Region(const Region&) = delete;
-  Region& operator=(const Region&) = delete;
-  ~Region() {
-    if (at::autocast::decrement_nesting() == 0) at::autocast::clear_cache();
-    at::autocast::set_autocast_enabled(at::kCPU, false);
-  }
+/// A region as PyTorch opens it, which installs nothing.
+struct StockRegion {
+  StockRegion() { at::autocast::set_autocast_enabled(at::kCPU, true); }
+  StockRegion(const StockRegion&) = delete;
+  StockRegion& operator=(const StockRegion&) = delete;
+  ~StockRegion() { at::autocast::set_autocast_enabled(at::kCPU, false); }
 };
 
+at::ScalarType product_dtype() { return at::ones({2, 2}).mm(at::ones({2, 2})).scalar_type(); }
+
 at::ScalarType softmax_dtype() {
-  const Region region;
+  const StockRegion region;
   return at::ones({2}, at::kBFloat16).softmax(0).scalar_type();
 }
 
@@ -55,6 +54,62 @@ TEST(Api, ChangesARuleWhileAnotherThreadRunsTheOp) {
   }
   runner.join();
   EXPECT_EQ(softmax_dtype(), at::kBFloat16);
+}
+
+TEST(Autocast, InstallsNestsAndRestoresAfterAnException) {
+  using castwise::Autocast;
+  {
+    const Autocast outer(at::kCPU, at::kHalf);
+    EXPECT_TRUE(castwise::is_installed());
+    EXPECT_EQ(product_dtype(), at::kHalf);
+    EXPECT_TRUE(throws("cannot be multiplied", [] {
+      const Autocast inner(at::kCPU, at::kBFloat16, true, false);
+      EXPECT_EQ(product_dtype(), at::kBFloat16);
+      EXPECT_FALSE(at::autocast::is_autocast_cache_enabled());
+      at::ones({2, 3}).mm(at::ones({2, 3}));
+    }));
+    EXPECT_TRUE(at::autocast::is_autocast_cache_enabled());
+    {
+      const auto off = Autocast::disabled(at::kCPU);
+      EXPECT_EQ(product_dtype(), at::kFloat);
+      const Autocast on_again(at::kCPU);
+      EXPECT_EQ(product_dtype(), at::kHalf);
+    }
+    std::thread([] { EXPECT_EQ(product_dtype(), at::kFloat); }).join();
+    EXPECT_EQ(product_dtype(), at::kHalf);
+  }
+  EXPECT_EQ(product_dtype(), at::kFloat);
+  EXPECT_EQ(at::autocast::get_autocast_dtype(at::kCPU), at::kBFloat16);
+}
+
+TEST(Autocast, RefusesABadDtypeOrDevice) {
+  EXPECT_TRUE(throws("the dtype is Float", [] { castwise::Autocast(at::kCPU, at::kFloat); }));
+  EXPECT_TRUE(throws("no autocast on meta", [] { castwise::Autocast(at::kMeta, at::kHalf); }));
+  EXPECT_EQ(product_dtype(), at::kFloat);
+}
+
+at::Tensor scaled_sum(const at::Tensor& a, const at::Tensor& b, const at::Tensor& scale) {
+  TORCH_CHECK(a.dtype() == b.dtype() && scale.dtype() == at::kFloat, "mixed dtypes");
+  return ((a + b) * scale).to(a.dtype());
+}
+
+TORCH_LIBRARY(api_test, library) {
+  library.def("scaled_sum(Tensor a, Tensor b, *, Tensor scale) -> Tensor");
+  library.impl("scaled_sum", c10::DispatchKey::CPU, scaled_sum);
+}
+
+TEST(Api, GivesACustomOpARule) {
+  const auto call = [] {
+    const StockRegion region;
+    return c10::Dispatcher::singleton()
+        .findSchemaOrThrow("api_test::scaled_sum", "")
+        .typed<decltype(scaled_sum)>()
+        .call(at::ones({1}), at::ones({1}, at::kHalf), at::ones({1}));
+  };
+  EXPECT_TRUE(throws("mixed dtypes", call));
+  const auto handle = castwise::register_rule("api_test::scaled_sum", "lower", {"a", "b"});
+  EXPECT_EQ(call().scalar_type(), at::kBFloat16);
+  handle.remove();
 }
 
 }  // namespace

@@ -28,19 +28,6 @@ def stock():
         castwise.install()
 
 
-@contextlib.contextmanager
-def fake_region(device, dtype):
-    """torch.autocast turns itself off for a device that the machine lacks."""
-    before = torch.is_autocast_enabled(device), torch.get_autocast_dtype(device)
-    torch.set_autocast_enabled(device, True)
-    torch.set_autocast_dtype(device, dtype)
-    try:
-        yield
-    finally:
-        torch.set_autocast_enabled(device, before[0])
-        torch.set_autocast_dtype(device, before[1])
-
-
 def tensors_in(value):
     return [leaf for leaf in pytree.tree_leaves(value) if isinstance(leaf, torch.Tensor)]
 
@@ -92,6 +79,11 @@ def run_python(source, *arguments, **options):
     result = subprocess.run(command, capture_output=True, text=True, check=False, **options)
     assert result.returncode == 0, result.stderr
     return result
+
+
+def castwise_process(*arguments, **options):
+    command = [sys.executable, "-m", "castwise", *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, check=False, **options)
 
 
 def pretrained(loader, name, **options):

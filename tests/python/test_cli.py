@@ -1,9 +1,8 @@
 import json
-import subprocess
-import sys
 
 import pytest
 import transformers
+from support import castwise_process
 from tiny_models import tiny_config
 from typer.testing import CliRunner
 
@@ -15,11 +14,6 @@ import sys, castwise, neighbour
 print(__name__, castwise.is_installed(), sys.argv[1:])
 sys.exit(3)
 """
-
-
-def castwise_process(*arguments, **options):
-    command = [sys.executable, "-m", "castwise", *map(str, arguments)]
-    return subprocess.run(command, capture_output=True, text=True, check=False, **options)
 
 
 def invoke(*arguments):

@@ -3,12 +3,16 @@ from pathlib import Path
 
 import pytest
 
-SNIPPETS = re.findall(
-    r"```python\n(.*?)```", (Path(__file__).parents[2] / "docs/usage.md").read_text(), re.DOTALL
-)
+ROOT = Path(__file__).parents[2]
+SNIPPETS = {
+    f"{page.stem}-{number}": snippet
+    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+    for number, snippet in enumerate(re.findall(r"```python\n(.*?)```", page.read_text(), re.S))
+}
 
 
-@pytest.mark.parametrize("snippet", SNIPPETS, ids=range(len(SNIPPETS)))
-def test_the_manuals_snippets_hold(snippet):
-    assert "assert " in snippet
-    exec(snippet, {})
+@pytest.mark.parametrize("name", SNIPPETS)
+def test_the_manuals_snippets_hold(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert "assert " in SNIPPETS[name]
+    exec(SNIPPETS[name], {})

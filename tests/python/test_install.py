@@ -5,9 +5,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from support import BF16, FP16, FP32, amp, fake_region, run_python, stock
+from support import BF16, FP16, FP32, amp, run_python, stock
 from torch import nn
 from torch._subclasses import FakeTensorMode
+
+from castwise._spy import region_on_any_device
 
 
 def test_importing_changes_nothing_and_uninstall_restores_the_dispatcher():
@@ -98,14 +100,14 @@ def test_backward_on_a_thread_whose_region_has_another_dtype(device):
 def test_a_region_casts_only_the_tensors_of_its_own_device():
     with FakeTensorMode():
         on_cpu, on_gpu = torch.empty(2, 2), torch.empty(2, 2, device="cuda")
-        with fake_region("cuda", FP16):
+        with region_on_any_device("cuda", FP16):
             assert ((on_cpu @ on_cpu).dtype, (on_gpu @ on_gpu).dtype) == (FP32, FP16)
-            with fake_region("cpu", BF16):
+            with region_on_any_device("cpu", BF16):
                 assert ((on_cpu @ on_cpu).dtype, (on_gpu @ on_gpu).dtype) == (BF16, FP16)
 
 
 def test_binary_cross_entropy_is_refused_on_cuda():
-    with FakeTensorMode(), fake_region("cuda", FP16):
+    with FakeTensorMode(), region_on_any_device("cuda", FP16):
         p = torch.empty(4, device="cuda")
         with pytest.raises(RuntimeError, match="unsafe to autocast"):
             nn.functional.binary_cross_entropy(p, p)

@@ -3,8 +3,10 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support import FP16, FP32, amp, fake_region, run_like_fp32
+from support import FP16, FP32, amp, run_like_fp32
 from torch._subclasses import FakeTensorMode
+
+from castwise._spy import region_on_any_device
 
 # The last row is wholly masked, so an infinite mask would give NaN there.
 MASKED = torch.ones(4, 4).tril().bool()
@@ -59,6 +61,6 @@ def test_an_attention_mask_stays_finite(low):
 
 
 def test_an_attention_mask_takes_the_querys_dtype_on_cuda():
-    with FakeTensorMode(), fake_region("cuda", FP16):
+    with FakeTensorMode(), region_on_any_device("cuda", FP16):
         q, mask = torch.empty(1, 1, 8, 8, device="cuda"), torch.empty(8, 8, device="cuda")
         assert F.scaled_dot_product_attention(q, q, q, attn_mask=mask).dtype == FP16

@@ -4,11 +4,13 @@ import logging
 
 import pytest
 import torch
-from support import BF16, FP16, FP32, amp, fake_region, tensors_in
+from support import BF16, FP16, FP32, amp, tensors_in
 from sweep import Inputs, disagreement, gradients, spread
 from torch._subclasses import FakeTensorMode
 from torch.testing._internal import common_methods_invocations as invocations
 from torch.utils import _pytree as pytree
+
+from castwise._spy import region_on_any_device
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -118,7 +120,7 @@ def test_runs_with_any_dtypes_and_agrees_with_fp32(op):
 
 def dtypes_on_fake(device, op, inputs, mix):
     """None where PyTorch cannot run the op on a fake tensor of that device."""
-    with FakeTensorMode(allow_non_fake_inputs=True), fake_region(device, FP16):
+    with FakeTensorMode(allow_non_fake_inputs=True), region_on_any_device(device, FP16):
         args, kwargs, _ = inputs.build(
             mix, convert=lambda t: torch.empty(t.shape, dtype=t.dtype, device=device)
         )
