@@ -4,6 +4,7 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
+#include "bindings.h"
 #include "castwise/engine.h"
 #include "cpu/report.h"
 #include "engine/host.h"
@@ -51,6 +52,7 @@ PYBIND11_MODULE(_C, module) {
   namespace engine = castwise::engine;
   py::register_local_exception_translator(translate_error);
   introduce_host();
+  bind_graph(module);
 
   module.def("install", castwise::install);
   module.def("uninstall", castwise::uninstall);

@@ -1,15 +1,19 @@
 """Automatic mixed precision for PyTorch: `install()` replaces the engine behind torch.autocast."""
 
 from castwise import nn, testing
+from castwise._convert import convert
 from castwise._engine import install, is_installed, register, rule, uninstall
 from castwise._handle import Handle
 from castwise._keep_fp32 import keep_fp32
 from castwise._native import cmake_prefix_path
+from castwise._plan import Plan
 from castwise._quantize import quantize
 
 __all__ = [
     "Handle",
+    "Plan",
     "cmake_prefix_path",
+    "convert",
     "install",
     "is_installed",
     "keep_fp32",

@@ -71,6 +71,8 @@ def audit(modules: list[str]) -> list[Finding]:
             raise CannotImportError(f"cannot import {module}: {cause}") from None
     ruled = {entry.op for entry in native.list_rules()}
     names = sorted(set(torch._C._dispatch_get_all_op_names()) - before - ruled)
+    pytorchs = {name.partition("::")[0] for name in before} | {"quantized_decomposed"}
+    names = [name for name in names if name.partition("::")[0] not in pytorchs]
     ops = (op for op in map(find_overload, names) if op is not None and _takes_tensors(op))
     return [Finding(op.name(), {d: _spy.casts_of(op, d) for d in _devices(op)}) for op in ops]
 

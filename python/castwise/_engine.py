@@ -1,7 +1,8 @@
 """Installing the engine, and giving ops rules."""
 
+import contextlib
 import importlib.util
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -38,6 +39,23 @@ def uninstall() -> None:
 def is_installed() -> bool:
     """Whether castwise is the engine behind `torch.autocast` now."""
     return native.is_installed()
+
+
+@contextlib.contextmanager
+def engine_in_force() -> Iterator[None]:
+    """Leaves the installed state, and so compiled code, as it was."""
+    was_installed = native.is_installed()
+    native.install()
+    try:
+        yield
+    finally:
+        if not was_installed:
+            native.uninstall()
+
+
+def check_region_dtype(caller: str, dtype: object) -> None:
+    if dtype not in (torch.bfloat16, torch.float16):
+        raise ValueError(f"{caller}: dtype must be torch.bfloat16 or torch.float16; got {dtype!r}")
 
 
 def register(op: object, rule: str, *, args: Iterable[str] | None = None) -> Handle:

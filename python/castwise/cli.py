@@ -1,10 +1,11 @@
-"""The command line: castwise run | bench | rules | check."""
+"""The command line: castwise run | bench | rules | check | convert."""
 
 import dataclasses
 import enum
 import fnmatch
 import json
 import sys
+from pathlib import Path
 from typing import Annotated, NoReturn
 
 import torch
@@ -13,7 +14,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from castwise import _check
+from castwise import _check, _programs
 from castwise._native import native
 from castwise._run import run_program
 from castwise.bench import measure, report, workloads
@@ -115,6 +116,20 @@ def check(
         print(f"\n{_check.describe(findings, unruled)}")
     if any(finding.differs for finding in findings):
         raise SystemExit(1)
+
+
+@app.command()
+def convert(
+    program: Annotated[Path, typer.Argument(help="An fp32 program from torch.export.save.")],
+    output: Annotated[Path, typer.Option("--output", "-o", help="Where to save the result.")],
+    dtype: Dtype = Dtype.BF16,
+    plan: Annotated[Path | None, typer.Option(help="Modules to keep in fp32.")] = None,
+) -> None:
+    """Turn an fp32 program into a mixed-precision one that runs on plain PyTorch."""
+    try:
+        print(_programs.convert_file(program, output, dtype.torch_dtype, plan))
+    except (ValueError, OSError) as error:
+        fail("convert", error)
 
 
 def main() -> None:

@@ -1,0 +1,1 @@
+"""The FX side of `castwise.convert`."""
