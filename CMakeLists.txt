@@ -71,7 +71,8 @@ include(cmake/Install.cmake)
 
 if(CASTWISE_PYTHON)
   find_package(pybind11 CONFIG REQUIRED)
-  pybind11_add_module(_C NO_EXTRAS python/bindings/module.cpp python/bindings/graph.cpp)
+  pybind11_add_module(_C NO_EXTRAS
+    python/bindings/module.cpp python/bindings/graph.cpp python/bindings/probe.cpp)
   # PyTorch ships its own pybind11, which must not shadow the one that the module is built with.
   target_include_directories(_C SYSTEM BEFORE PRIVATE ${pybind11_INCLUDE_DIRS})
   target_link_libraries(_C PRIVATE castwise castwise_options)

@@ -53,6 +53,7 @@ PYBIND11_MODULE(_C, module) {
   py::register_local_exception_translator(translate_error);
   introduce_host();
   bind_graph(module);
+  bind_probe(module);
 
   module.def("install", castwise::install);
   module.def("uninstall", castwise::uninstall);

@@ -3,6 +3,7 @@
 from castwise import nn, testing
 from castwise._convert import convert
 from castwise._engine import install, is_installed, register, rule, uninstall
+from castwise._explain import Report, explain, tune
 from castwise._handle import Handle
 from castwise._keep_fp32 import keep_fp32
 from castwise._native import cmake_prefix_path
@@ -12,8 +13,10 @@ from castwise._quantize import quantize
 __all__ = [
     "Handle",
     "Plan",
+    "Report",
     "cmake_prefix_path",
     "convert",
+    "explain",
     "install",
     "is_installed",
     "keep_fp32",
@@ -22,5 +25,6 @@ __all__ = [
     "register",
     "rule",
     "testing",
+    "tune",
     "uninstall",
 ]

@@ -1,4 +1,4 @@
-"""The command line: castwise run | bench | rules | check | convert."""
+"""The command line: castwise run | bench | rules | check | convert | explain."""
 
 import dataclasses
 import enum
@@ -14,7 +14,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from castwise import _check, _programs
+from castwise import _check, _explain, _files, _programs
+from castwise._explain import shell
 from castwise._native import native
 from castwise._run import run_program
 from castwise.bench import measure, report, workloads
@@ -130,6 +131,49 @@ def convert(
         print(_programs.convert_file(program, output, dtype.torch_dtype, plan))
     except (ValueError, OSError) as error:
         fail("convert", error)
+
+
+@app.command()
+def explain(
+    program: Annotated[Path | None, typer.Argument(help="An fp32 exported program.")] = None,
+    model: Annotated[
+        str | None, typer.Option(help="Or a transformers model: its hub name or folder.")
+    ] = None,
+    dtype: Dtype = Dtype.FP16,
+    text: Annotated[
+        str, typer.Option(help="For a language model.", show_default=False)
+    ] = shell.TEXT,
+    html: Annotated[Path | None, typer.Option(help="Write the report as a page.")] = None,
+    as_json: Annotated[Path | None, typer.Option("--json", help="Write it as JSON.")] = None,
+    tune: Annotated[
+        float | None, typer.Option(metavar="TOLERANCE", help="Find modules to keep in fp32.")
+    ] = None,
+    plan: Annotated[Path | None, typer.Option(help="Where --tune saves them.")] = None,
+) -> None:
+    """Find where a model loses precision under autocast, and fix it."""
+    if model is not None and model.endswith(".pt2") and program is None:
+        program, model = Path(model), None
+    if (program is None) == (model is None):
+        fail("explain", "give either a .pt2 program or --model")
+    if plan is not None and tune is None:
+        fail("explain", "--plan needs --tune TOLERANCE")
+    try:
+        for path in filter(None, (html, as_json, plan)):
+            _files.check_writable(path)
+        example = shell.of_program(program) if program else shell.of_pretrained(str(model), text)
+        findings = _explain.explain(*example, dtype=dtype.torch_dtype)
+        print(findings, flush=True)
+        if html:
+            findings.to_html(html)
+        if as_json:
+            findings.to_json(as_json)
+        if tune is not None:
+            found = _explain.tune(*example, dtype=dtype.torch_dtype, tolerance=tune)
+            print(f"\n{shell.describe(found, example, dtype.torch_dtype)}")
+            if plan:
+                shell.by_original_names(found).save(plan)
+    except (ValueError, OSError, workloads.WorkloadError) as error:
+        fail("explain", error)
 
 
 def main() -> None:

@@ -152,6 +152,8 @@ class LockedRegistry {
   std::scoped_lock<std::mutex> lock_{mutex};
 };
 
+}  // namespace
+
 std::optional<RuleInForce> decided_rule(const c10::OperatorHandle& op) {
   const LockedRegistry registry;
   const std::string name = c10::toString(op.operator_name());
@@ -161,8 +163,6 @@ std::optional<RuleInForce> decided_rule(const c10::OperatorHandle& op) {
   if (const auto rule = table_rule(op.schema())) return RuleInForce{name, *rule, {}, false};
   return std::nullopt;
 }
-
-}  // namespace
 
 std::vector<RuleInForce> list_rules() {
   std::vector<RuleInForce> rules;

@@ -1,10 +1,15 @@
 // What the registry can tell beyond the public API.
 #pragma once
 
+#include <optional>
 #include <string>
 #include <vector>
 
 #include "castwise/engine.h"
+
+namespace c10 {
+class OperatorHandle;
+}  // namespace c10
 
 namespace castwise::engine {
 
@@ -14,6 +19,8 @@ struct RuleInForce {
   std::vector<std::string> args;
   bool registered;
 };
+
+std::optional<RuleInForce> decided_rule(const c10::OperatorHandle& op);
 
 /// Every overload that the table or `register_rule` has decided on, in order of name.
 CASTWISE_API std::vector<RuleInForce> list_rules();

@@ -115,23 +115,14 @@ def _built_in(task: Task, device: torch.device, batch: int, length: int) -> _Sub
 
 
 def _pretrained(name: str, task: Task, device: torch.device, batch: int, length: int) -> _Subject:
-    model = _load(name, task).to(device)
+    model = load_pretrained(name, task).to(device)
     config, kind = model.config, model.main_input_name
     if kind == "input_ids":
         text = config.get_text_config()
         positions = getattr(text, "max_position_embeddings", None)
         sample, inputs = _tokens(task, batch, length, text.vocab_size, positions)
-    elif kind == "pixel_values":
-        side = getattr(config, "image_size", 224)
-        sample = torch.randn(batch, getattr(config, "num_channels", 3), side, side)
-        inputs = f"{batch} images"
-    elif kind == "input_features" and hasattr(config, "max_source_positions"):
-        sample = torch.randn(batch, config.num_mel_bins, 2 * config.max_source_positions)
-        inputs = f"{batch} spectrograms"
-    elif kind == "input_values":
-        sample, inputs = torch.randn(batch, 320 * length), f"{batch} x {320 * length} samples"
     else:
-        raise WorkloadError(f"cannot make up the input {kind!r} that {name} takes")
+        sample, inputs = made_up_signal(name, model, batch, length)
     sample = sample.to(device)
 
     runner = model
@@ -147,7 +138,24 @@ def _pretrained(name: str, task: Task, device: torch.device, batch: int, length:
     return _Subject(model, inputs, lambda: runner(sample)[0], generate)
 
 
-def _load(name: str, task: Task) -> Any:
+def made_up_signal(name: str, model: Any, batch: int, length: int) -> tuple[torch.Tensor, str]:
+    """Noise for a transformers model of images or sound, and what it is in words."""
+    config, kind = model.config, model.main_input_name
+    if kind == "pixel_values":
+        side = getattr(config, "image_size", 224)
+        sample = torch.randn(batch, getattr(config, "num_channels", 3), side, side)
+        inputs = f"{batch} images"
+    elif kind == "input_features" and hasattr(config, "max_source_positions"):
+        sample = torch.randn(batch, config.num_mel_bins, 2 * config.max_source_positions)
+        inputs = f"{batch} spectrograms"
+    elif kind == "input_values":
+        sample, inputs = torch.randn(batch, 320 * length), f"{batch} x {320 * length} samples"
+    else:
+        raise WorkloadError(f"cannot make up the input {kind!r} that {name} takes")
+    return sample, inputs
+
+
+def load_pretrained(name: str, task: Task) -> Any:
     try:
         import transformers
     except ImportError as error:

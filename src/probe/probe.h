@@ -1,0 +1,44 @@
+// Watches a model run, first in fp32 and then under autocast, from a dispatch key above autocast.
+#pragma once
+
+#include <functional>
+#include <memory>
+
+#include "castwise/export.h"
+#include "probe/report.h"
+
+namespace castwise::probe {
+
+enum class Run : uint8_t {
+  kFp32,
+  kAutocast,
+  /// Measures nothing, and only takes back the writes.
+  kUnmeasured,
+};
+
+/// One at a time in a process. The first is a set-up call, like `install`.
+class CASTWISE_API Probe {
+ public:
+  /// `locate` names the user's line that is running.
+  explicit Probe(std::function<std::string()> locate);
+  Probe(const Probe&) = delete;
+  Probe& operator=(const Probe&) = delete;
+  ~Probe();
+
+  /// Watches this thread, and the backward passes that it starts.
+  void start(Run run);
+  /// Restores every tensor that was there before `start`, and returns whether any needed it.
+  bool stop();
+
+  void enter_module(const std::string& name);
+  void leave_module();
+
+  Report report() const;
+
+  class Recorder;
+
+ private:
+  std::unique_ptr<Recorder> recorder_;
+};
+
+}  // namespace castwise::probe
