@@ -5,9 +5,11 @@ export PATH := $(CURDIR)/.venv/bin:$(PATH)
 
 BUILD := build/dev
 INSTALL := .venv/bin/python -m pip install --progress-bar off --constraint constraints.txt
-BUILD_PACKAGES := torch numpy typer rich wrapt scikit-build-core pybind11 cmake ninja
+BUILD_PACKAGES := torch numpy typer rich jinja2 wrapt scikit-build-core pybind11 cmake ninja
 TEST_PACKAGES := pytest pytest-xdist hypothesis expecttest scipy transformers pillow \
-	bitsandbytes peft accelerate
+	bitsandbytes peft accelerate lightning jsonargparse[signatures]
+# Its metadata refuses the hub client that transformers needs; its models run all the same.
+TEST_PACKAGES_ALONE := litgpt
 LINT_PACKAGES := ruff mypy clang-format clang-tidy
 
 CPP_FOLDERS := include src python/bindings tests/cpp examples
@@ -53,10 +55,12 @@ clean:
 
 .venv/has-build-packages: PACKAGES := $(BUILD_PACKAGES)
 .venv/has-test-packages: PACKAGES := $(TEST_PACKAGES)
+.venv/has-test-packages: ALONE := $(TEST_PACKAGES_ALONE)
 .venv/has-lint-packages: PACKAGES := $(LINT_PACKAGES)
 .venv/has-%-packages: constraints.txt Makefile | .venv/pyvenv.cfg
 	@echo "==> Installing $(PACKAGES)"
 	$(INSTALL) $(PACKAGES)
+	$(if $(ALONE),$(INSTALL) --no-deps $(ALONE))
 	@touch $@
 
 .venv/built: .venv/has-build-packages $(BUILD_INPUTS)

@@ -2,14 +2,13 @@
 
 import copy
 import itertools
-import statistics
-import time
 from collections.abc import Callable
 from typing import Annotated
 
 import bitsandbytes as bnb
 import torch
 import typer
+from timing import medians
 from torch import nn
 
 import castwise
@@ -17,19 +16,6 @@ from castwise.bench.report import machine
 
 BEYOND_CACHE = 400 << 20
 Layer = Callable[[torch.Tensor], torch.Tensor]
-
-
-def medians(calls: dict[str, Callable[[], object]], seconds: float = 0.15) -> dict[str, float]:
-    """In turn, three rounds. Only the names that say so run with castwise installed."""
-    times: dict[str, list[float]] = {name: [] for name in calls}
-    for name, call in list(calls.items()) * 3:
-        castwise.install() if "castwise" in name else castwise.uninstall()
-        call()
-        end = time.perf_counter() + seconds
-        while (start := time.perf_counter()) < end:
-            call()
-            times[name].append(time.perf_counter() - start)
-    return {name: statistics.median(each) for name, each in times.items()}
 
 
 def int4(dense: torch.Tensor) -> tuple[Layer, torch.Tensor, torch.Tensor]:

@@ -31,7 +31,8 @@ py::dict as_dict(const Module& module) {
                   "peak"_a = module.peak, "fp32_peak"_a = module.fp32_peak,
                   "fp32_rms"_a = module.fp32_rms, "overflows"_a = module.overflows,
                   "underflow"_a = module.underflow, "added_error"_a = module.added_error,
-                  "error"_a = module.error, "is_leaf"_a = module.is_leaf);
+                  "error"_a = module.error, "is_low"_a = module.is_low,
+                  "is_leaf"_a = module.is_leaf);
 }
 
 py::dict as_dict(const Finding& finding) {

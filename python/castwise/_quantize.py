@@ -65,7 +65,8 @@ def _dense_weight(layer: nn.Module) -> torch.Tensor:
 def _ties(model: nn.Module, skip: str | Iterable[str] | None) -> dict[str, list[nn.Module]]:
     """The layers to convert, grouped by weight, under the name of each group's first."""
     if skip is None:
-        heads = [m.get_output_embeddings() for m in model.modules() if _has_head(m)]
+        getters = (getattr(m, "get_output_embeddings", None) for m in model.modules())
+        heads = [get() for get in getters if get]
         skipped = [*_select.listed_as_fp32(model), *heads]
     else:
         skipped = [*_select.matching("castwise.quantize", model, skip)]
@@ -83,10 +84,6 @@ def _ties(model: nn.Module, skip: str | Iterable[str] | None) -> dict[str, list[
         for key, group in users.items()
         if key not in dense and len({type(layer) for layer in group.values()}) == 1
     }
-
-
-def _has_head(module: nn.Module) -> bool:
-    return hasattr(type(module), "get_output_embeddings")
 
 
 def _check(name: str, weight: object) -> None:

@@ -150,5 +150,5 @@ def _relative_error(got: Tensor, want: Tensor) -> float:
         return math.inf
     counted = want.isfinite()
     got, want = (t.detach()[counted].cpu().double() for t in (got, want))
-    error = (got - want).norm().nan_to_num(math.inf, math.inf).item()
-    return error and error / max(want.norm().item(), 1e-300)
+    error: float = (got - want).norm().nan_to_num(math.inf, math.inf).item()
+    return error and error / max(float(want.norm()), 1e-300)

@@ -21,6 +21,12 @@ void add_to(Binades& total, const Binades& part) {
   std::ranges::transform(total, part, total.begin(), std::plus{});
 }
 
+bool has_dtype(const Op& op, std::string_view dtype) {
+  return std::ranges::count(op.output_dtypes, dtype) != 0;
+}
+
+bool is_out_of_range(const Op& op) { return has_dtype(op, "float16") && op.fp32_peak > kFp16Max; }
+
 template <class Visit>
 void for_enclosing(Report& report, size_t module, const Visit& visit) {
   for (std::optional<size_t> at = module; at; at = report.modules[*at].parent) visit(*at);
@@ -35,9 +41,12 @@ void summarise_modules(Report& report) {
       module.output_dtypes = op.output_dtypes;
       module.casts += op.casts;
       module.cast_bytes += op.cast_bytes;
-      module.peak = std::max(module.peak, op.peak);
-      module.fp32_peak = std::max(module.fp32_peak, op.fp32_peak);
-      module.fp32_rms = op.fp32_rms;
+      const bool is_narrow = has_dtype(op, "float16") || has_dtype(op, "bfloat16");
+      if (!module.is_low || (is_narrow && op.fp32_peak > module.fp32_peak)) {
+        std::tie(module.peak, module.fp32_peak) = std::tie(op.peak, op.fp32_peak);
+        module.fp32_rms = op.fp32_rms;
+      }
+      module.is_low |= is_narrow;
       module.overflows |= op.overflows;
       module.added_error = std::max(module.added_error, op.added_error);
       module.error = op.error;
@@ -83,8 +92,15 @@ void find_faults(Report& report) {
   const std::vector<Op>& ops = report.ops;
   const auto first = static_cast<size_t>(std::ranges::find_if(ops, &Op::overflows) - ops.begin());
   if (first < ops.size()) report.findings.push_back({"overflow", first});
+  // The fp32 run shows which other modules would overflow once that one is fixed.
+  for (size_t index = first + 1; index < ops.size() && !ops[index].backward_of; ++index) {
+    const Op& op = ops[index];
+    if (is_out_of_range(op) && !(op.feeder && is_out_of_range(ops[*op.feeder]))) {
+      report.findings.push_back({"overflow", index});
+    }
+  }
 
-  // Nothing after an overflow can be judged, and gradients are too noisy to judge at all.
+  // Nothing else after an overflow can be judged, and gradients are too noisy to judge at all.
   std::vector<Finding> losses;
   std::set<size_t> blamed;
   for (size_t index = 0; index < first && !ops[index].backward_of; ++index) {
@@ -120,8 +136,7 @@ void rank_suspects(Report& report) {
   for (const Finding& finding : report.findings) accuse(finding.op);
   for (size_t index = 0; index < report.ops.size(); ++index) {
     const Op& op = report.ops[index];
-    const bool is_fp16 = std::ranges::count(op.output_dtypes, "float16") != 0;
-    if (is_fp16 && op.fp32_peak > kFp16Max) accuse(index);
+    if (is_out_of_range(op)) accuse(index);
     // Most rounding errors are alike, but those of large values reach furthest.
     if (op.is_low)
       blame[op.module] += std::clamp(op.added_error, 1e-4, 1e-2) * std::log2(2 + op.fp32_rms) / 100;

@@ -34,7 +34,8 @@ void run_inner(const c10::OperatorHandle& op, c10::DispatchKeySet keys, dispatch
   for (const at::Tensor& result :
        tensors_in(dispatch::arguments(stack, op.schema().returns().size()))) {
     inside.is_low |= engine::is_16_bit(result.scalar_type()) && !is_to;
-    if (is_to && source.is_floating_point() && result.scalar_type() != source.scalar_type()) {
+    if (is_to && source.is_floating_point() && source.dim() > 0 &&
+        result.scalar_type() != source.scalar_type()) {
       ++inside.casts;
       inside.cast_bytes += result.numel() * (source.element_size() + result.element_size());
     }

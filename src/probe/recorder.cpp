@@ -40,7 +40,7 @@ bool computes_nothing(const c10::OperatorHandle& op) {
 std::vector<std::string> float_dtypes(const Tensors& tensors) {
   std::vector<std::string> names;
   for (const at::Tensor& tensor : tensors) {
-    if (!tensor.is_floating_point()) continue;
+    if (!tensor.is_floating_point() || tensor.unsafeGetTensorImpl()->is_wrapped_number()) continue;
     std::string name(c10::getDtypeNames(tensor.scalar_type()).first);
     if (std::ranges::count(names, name) == 0) names.push_back(std::move(name));
   }
@@ -214,6 +214,9 @@ void Probe::Recorder::compare(Op& op, const Site& site, const Statistics& own, b
   op.error =
       has_twin ? own.estimated_error_against(fp32) : std::hypot(op.inherited_error, op.added_error);
   if (op.overflows) op.error = INFINITY;
+  if (was_replayed && own.infinities + own.nans > own.reference_infinities + own.reference_nans) {
+    op.added_error = INFINITY;
+  }
   if (has_twin && found->second.binades && std::ranges::count(op.output_dtypes, "float16") != 0) {
     op.underflow = underflowing_share(*found->second.binades);
     gradients_.add(op.module, *found->second.binades);

@@ -54,6 +54,8 @@ struct Module {
   std::vector<std::string> output_dtypes;
   int64_t casts = 0;
   int64_t cast_bytes = 0;
+  /// The range is that of its largest 16-bit result, or if it has none of its last result.
+  bool is_low = false;
   double peak = 0;
   double fp32_peak = 0;
   double fp32_rms = 0;

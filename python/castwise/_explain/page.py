@@ -32,7 +32,7 @@ def render(report: "Report") -> str:
         lstrip_blocks=True,
     )
     environment.filters.update(
-        number=text.number, error=text.error, size=text.size, dtypes=text.dtypes
+        number=text.number, error=text.error, size=text.size, dtypes=text.dtypes, source=text.source
     )
     return environment.get_template("page.html").render(
         report=report,

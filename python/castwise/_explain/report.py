@@ -22,6 +22,7 @@ class _Figures:
     peak: float
     fp32_peak: float
     fp32_rms: float
+    is_low: bool
     overflows: bool
     underflow: float
     added_error: float
@@ -37,7 +38,6 @@ class Op(_Figures):
     rule: str
     multiply_adds: int
     inherited_error: float
-    is_low: bool
     lacks_rule: bool
 
 

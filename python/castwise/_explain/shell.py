@@ -32,7 +32,8 @@ def of_program(path: Path) -> Example:
         for node in module.graph.find_nodes(op="call_function", target=target):
             module.graph.erase_node(node)
         module.recompile()
-    return torch.export.unflatten(program), *program.example_inputs
+    args, kwargs = program.example_inputs
+    return torch.export.unflatten(program), args, kwargs
 
 
 def of_pretrained(name: str, text: str) -> Example:

@@ -4,6 +4,7 @@ import collections
 import glob
 import io
 import math
+import os
 from typing import TYPE_CHECKING
 
 import torch
@@ -30,6 +31,10 @@ def size(count: int) -> str:
 
 def dtypes(names: list[str]) -> str:
     return "+".join(name.replace("bfloat", "bf").replace("float", "fp") for name in names) or "-"
+
+
+def source(line: str) -> str:
+    return line.rpartition(f"site-packages{os.sep}")[2]
 
 
 def _place(op: "Op") -> str:
@@ -97,7 +102,7 @@ def summary(report: "Report") -> str:
 
     lines = []
     for finding in report.findings[:_SHOWN_FINDINGS]:
-        lines += [finding.message, f"  at  {finding.source}", f"  fix {finding.fix}"]
+        lines += [finding.message, f"  at  {source(finding.source)}", f"  fix {finding.fix}"]
     if (more := len(report.findings) - _SHOWN_FINDINGS) > 0:
         lines.append(f"... and {more} more in .findings")
     lines = [*(lines or ["No finding."]), "", f"{report.model}: {headline(report)}", ""]

@@ -155,7 +155,7 @@ def _aliased_by(node: fx.Node, kind: "native.Kind", inputs: list[fx.Node]) -> li
     if is_composite(op) and rule_of(op) == "keep":
         dtypes = {result.dtype for result in results}
         return declared + [n for n in inputs if is_float(v := fake_of(n)) and v.dtype in dtypes]
-    shares = torch._C._is_alias_of
+    shares = torch._C._is_alias_of  # type: ignore[attr-defined]
     return declared + [
         n for n in inputs if is_float(v := fake_of(n)) and any(shares(v, r) for r in results)
     ]
@@ -175,7 +175,7 @@ def _pinned_by(node: fx.Node, inputs: list[fx.Node]) -> list[fx.Node]:
 def _describe(
     node: fx.Node, inputs: list[fx.Node], ids: Mapping[fx.Node, int], is_weight: bool
 ) -> "native.Node":
-    kind, fake = _kind_of(node, is_weight), node.meta.get("val")
+    kind, fake = _kind_of(node, is_weight), fake_of(node)
     first = next(iter(tensors_in(fake)), None) if kind == Kind.VIEW else fake
     dtype = _DTYPES.get(getattr(first, "dtype", None), native.Dtype.OTHER)  # type: ignore[arg-type]
     is_tensor = isinstance(fake, Tensor) and fake.layout == torch.strided
@@ -187,7 +187,7 @@ def _describe(
     return native.Node(
         kind,
         dtype,
-        min(math.prod(map(_typical, fake.shape)), 2**60) if is_tensor else -1,
+        min(math.prod([_typical(size) for size in fake.shape]), 2**60) if is_tensor else -1,
         is_tensor and _is_dense(fake),
         [ids[each] for each in inputs],
         len(nodes_in(node.args[0])) if kind in (Kind.VIEW, Kind.JOIN) else 0,

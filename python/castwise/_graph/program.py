@@ -62,7 +62,7 @@ def convert_program(
     with fake_mode, fake_mode.shape_env.ignore_fresh_unbacked_symbols(), torch.no_grad():
         inputs = [ties.get(node, node) for node in placeholders]
         results = list(lowering.inline(program.graph_module, inputs, dict.fromkeys(devices, dtype)))
-        originals = program.graph.output_node().args[0]
+        originals: Any = program.graph.output_node().args[0]
         for index, spec in enumerate(signature.output_specs):
             if spec.kind != OutputKind.USER_OUTPUT and is_float(old := fake_of(originals[index])):
                 results[index] = build.in_dtype(
@@ -74,9 +74,8 @@ def convert_program(
         for twin, first in ties.items():
             twin.meta["val"] = fake_of(first)
 
-    for spec, result in zip(
-        signature.output_specs, module.graph.output_node().args[0], strict=True
-    ):
+    outputs: Any = module.graph.output_node().args[0]
+    for spec, result in zip(signature.output_specs, outputs, strict=True):
         if isinstance(result, fx.Node):
             spec.arg = dataclasses.replace(spec.arg, name=result.name)
     memo: dict[int, Any] = {}  # One for all, so that views of one tensor stay so.
@@ -121,7 +120,7 @@ def _ties(weights: dict[fx.Node, Tensor]) -> dict[fx.Node, fx.Node]:
 def _overlaps(weights: dict[fx.Node, Tensor]) -> dict[fx.Node, fx.Node]:
     """Maps a weight to the first of those whose memory it overlaps."""
 
-    def extent(node: fx.Node) -> tuple[int, int, int]:
+    def extent(node: fx.Node) -> tuple[int, Any, Any]:
         tensor = weights[node]
         span = 1 + sum(
             (n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True)

@@ -45,7 +45,7 @@ class _RuleSeeker(TorchDispatchMode):
     """Looks through a composite op for a part that has a rule and something to cast."""
 
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.found = False
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -71,7 +71,7 @@ class Recorder(TorchDispatchMode):
     regions: Regions
 
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.nodes: dict[object, fx.Node] = {}
         self.must_split: dict[object, bool] = {}
 
@@ -123,7 +123,7 @@ class Recorder(TorchDispatchMode):
             with _inside(self.regions), self:
                 return func._op_dk(torch.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
 
-        arguments = self.as_nodes((args, kwargs))
+        node_args, node_kwargs = self.as_nodes((args, kwargs))
         result = func(*args, **kwargs)
         if func is self.source.target and self.source.meta.get("unbacked_bindings"):
             # Sizes that depend on data must keep the symbols that the program knows them by.
@@ -131,7 +131,7 @@ class Recorder(TorchDispatchMode):
             result = pytree.tree_map_only(
                 Tensor, lambda ours: build.with_dtype(next(theirs), ours.dtype), result
             )
-        value = build.add(self.graph, self.source, func, *arguments, result)
+        value = build.add(self.graph, self.source, func, node_args, node_kwargs, result)
         for node in build.nodes_in(value):
             self.nodes[self.key_of(fake_of(node))] = node
         return result

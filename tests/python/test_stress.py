@@ -1,0 +1,102 @@
+"""Threads, long runs, interruptions and exit. benchmarks/stress.py has the larger sizes."""
+
+import contextlib
+import copy
+import signal
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from support import BF16, FP16, FP32, amp, run_python
+from torch import nn
+
+import castwise
+
+
+def test_eight_threads_serve_one_model_with_updates_between_requests():
+    model = nn.Sequential(nn.Linear(256, 256), nn.GELU(), nn.Linear(256, 256)).requires_grad_(False)
+    x, wanted = torch.randn(3, 256), {}
+
+    @amp(enabled=False)
+    def update():
+        for parameter in model.parameters():
+            parameter.data.add_(torch.randn_like(parameter), alpha=0.01)
+        wanted.update(
+            {dtype: copy.deepcopy(model).to(dtype)(x.to(dtype)) for dtype in (BF16, FP16)}
+        )
+
+    between_requests = threading.Barrier(8, update, timeout=60)
+
+    def serve(thread):
+        dtype, wrong = (BF16, FP16)[thread % 2], 0
+        # Half of the threads stay in one region throughout; the others empty the cache.
+        with amp(dtype) if thread < 4 else contextlib.nullcontext():
+            for _ in range(40):
+                between_requests.wait()
+                for _ in range(3):
+                    with amp(dtype):
+                        wrong += not torch.equal(model(x), wanted[dtype])
+        return wrong
+
+    with ThreadPoolExecutor(8) as pool:
+        assert [*pool.map(serve, range(8))] == [0] * 8
+    assert castwise._C.cache_usage() == (0, 0)
+
+
+@pytest.mark.parametrize("interruption", [KeyboardInterrupt, RuntimeError])
+def test_an_interrupted_region_leaves_nothing_behind(interruption):
+    layer, x = nn.Linear(256, 256), torch.ones(256)
+
+    def work():
+        with amp(), torch.no_grad():
+            layer(layer(x))
+            assert castwise._C.cache_usage()[0] > 0
+            signal.raise_signal(signal.SIGINT) if interruption is KeyboardInterrupt else layer(
+                x[1:]
+            )
+
+    with pytest.raises(interruption):
+        work()
+    assert (layer(x).dtype, castwise._C.cache_usage()) == (FP32, (0, 0))
+
+
+def test_the_interpreter_exits_cleanly_from_inside_a_region():
+    result = run_python("""
+        import torch, castwise
+        castwise.install()
+        castwise.register("aten::relu", "fp32")
+        model = torch.nn.Linear(256, 256)
+        castwise.explain(model, torch.ones(256), dtype=torch.float16)
+        torch.autocast("cpu").__enter__()
+        with torch.no_grad():
+            model(model(torch.ones(256)))
+        assert castwise._C.cache_usage()[0] > 0
+    """)
+    assert result.stderr == ""
+
+
+def test_a_spawned_worker_installs_by_itself(tmp_path):
+    (tmp_path / "main.py").write_text(
+        "import multiprocessing, castwise\n"
+        "if __name__ == '__main__':\n"
+        "    with multiprocessing.get_context('spawn').Pool(1) as pool:\n"
+        "        print(pool.apply(castwise.is_installed))\n"
+        "        pool.apply(castwise.install)\n"
+        "        print(pool.apply(castwise.is_installed))\n"
+    )
+    command = [sys.executable, "-m", "castwise", "run", tmp_path / "main.py"]
+    assert subprocess.check_output(command, text=True).split() == ["False", "True"]
+
+
+def test_importing_loads_no_heavy_module():
+    result = run_python("""
+        import sys, torch
+        before = set(sys.modules)
+        import castwise
+        print(*sorted(set(sys.modules) - before))
+    """)
+    heavy = ("torch._dynamo", "sympy", "rich", "typer", "jinja2", "wrapt", "transformers")
+    assert [name for name in result.stdout.split() if name.startswith(heavy)] == []
