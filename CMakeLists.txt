@@ -3,6 +3,7 @@ project(castwise VERSION 0.1.0 LANGUAGES CXX)
 
 option(CASTWISE_PYTHON "Build the Python extension module" OFF)
 option(CASTWISE_TESTS "Build the C++ tests" OFF)
+set(CASTWISE_SANITIZER "" CACHE STRING "A value for -fsanitize")
 set(CASTWISE_TORCH_ROOT "" CACHE PATH "libtorch's folder; by default that of Python's torch")
 
 if(NOT CMAKE_BUILD_TYPE)
@@ -46,6 +47,12 @@ target_compile_options(castwise_options INTERFACE -Wall -Wextra -Wno-missing-fie
 # Fusing is spelled out in the source, so that all readers of an operand give the same bits.
 target_compile_options(castwise_options INTERFACE -ffp-contract=off)
 
+if(CASTWISE_SANITIZER)
+  add_compile_options(-fsanitize=${CASTWISE_SANITIZER} -fno-sanitize-recover=all -g1)
+  add_link_options(-fsanitize=${CASTWISE_SANITIZER})
+  set(CMAKE_CXX_FLAGS_RELEASE "-O1 -DNDEBUG")
+endif()
+
 include(cmake/Kernels.cmake)
 
 file(GLOB sources CONFIGURE_DEPENDS src/*/*.cpp src/cpu/ops/*.cpp)
@@ -77,7 +84,8 @@ if(CASTWISE_PYTHON)
   target_include_directories(_C SYSTEM BEFORE PRIVATE ${pybind11_INCLUDE_DIRS})
   target_link_libraries(_C PRIVATE castwise castwise_options)
   set_target_properties(_C PROPERTIES INSTALL_RPATH "$ORIGIN/lib")
-  file(CONFIGURE OUTPUT generated/_build.py CONTENT "TORCH_VERSION = \"@torch_version@\"\n")
+  file(CONFIGURE OUTPUT generated/_build.py CONTENT
+    "TORCH_VERSION = \"@torch_version@\"\nVERSION = \"@PROJECT_VERSION@\"\n")
   install(TARGETS _C LIBRARY DESTINATION .)
   install(FILES "${PROJECT_BINARY_DIR}/generated/_build.py" DESTINATION .)
 endif()

@@ -1,6 +1,7 @@
 # Each target does all the set-up that it needs, into .venv. Versions are pinned in constraints.txt.
 PYTHON ?= python3
 JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
+OWN_PATH := $(PATH)
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 
 BUILD := build/dev
@@ -12,11 +13,14 @@ TEST_PACKAGES := pytest pytest-xdist hypothesis expecttest scipy transformers pi
 TEST_PACKAGES_ALONE := litgpt
 LINT_PACKAGES := ruff mypy clang-format clang-tidy
 
+DEVICE_TESTS := $(patsubst %,tests/python/test_%.py,\
+	op_lists op_sweep rules weight_cache linear4bit explain)
+
 CPP_FOLDERS := include src python/bindings tests/cpp examples
 CPP_FILES := $(shell find $(CPP_FOLDERS) -name '*.h' -o -name '*.cpp')
-BUILD_INPUTS := $(CPP_FILES) CMakeLists.txt $(wildcard cmake/* tests/cpp/CMakeLists.txt) pyproject.toml
+BUILD_INPUTS := $(CPP_FILES) CMakeLists.txt $(wildcard cmake/*.* tests/cpp/CMakeLists.txt) pyproject.toml
 
-.PHONY: demo build test lint format clean
+.PHONY: demo build test lint format gpu sanitize clean
 
 demo: build
 	.venv/bin/castwise bench
@@ -27,9 +31,9 @@ test: build .venv/has-test-packages
 	@echo "==> Building and running the C++ tests"
 	.venv/bin/cmake $(BUILD) -DCASTWISE_TESTS=ON --log-level=WARNING
 	.venv/bin/cmake --build $(BUILD)
-	.venv/bin/ctest --test-dir $(BUILD) --output-on-failure --no-tests=error
+	.venv/bin/ctest --test-dir $(BUILD) --output-on-failure --no-tests=error -j $(JOBS)
 	@echo "==> Running the Python tests"
-	.venv/bin/pytest -q -n $(JOBS) --maxprocesses 4
+	.venv/bin/pytest -q -n $(JOBS) --maxprocesses 4 --dist worksteal
 
 lint: build .venv/has-test-packages .venv/has-lint-packages
 	@echo "==> Checking the Python code"
@@ -45,6 +49,30 @@ format: .venv/has-lint-packages
 	.venv/bin/ruff check --select I --fix
 	.venv/bin/ruff format
 	@.venv/bin/clang-format -i $(CPP_FILES)
+
+# With the PyTorch of $(PYTHON) and no network. It needs cmake, pybind11, pytest and the like there.
+gpu: export PYTHONPATH := $(CURDIR)/build/gpu/site
+gpu: export HF_HUB_OFFLINE := 1
+gpu: export PATH := $(OWN_PATH)
+gpu: DEVICE ?= cuda
+gpu:
+	$(PYTHON) -c "import torch; torch.ones(1, device='$(DEVICE)')"
+	cmake -B build/gpu -DCASTWISE_PYTHON=ON -DPython_EXECUTABLE="$$(command -v $(PYTHON))" \
+	  -Dpybind11_DIR="$$($(PYTHON) -m pybind11 --cmakedir)"
+	cmake --build build/gpu --parallel $(JOBS)
+	cmake --install build/gpu --prefix build/gpu/site/castwise
+	cp -R python/castwise build/gpu/site
+	$(PYTHON) -m pytest -q -n $(JOBS) --maxprocesses 8 -k "$(DEVICE)" $(DEVICE_TESTS)
+	for task in infer train generate; do \
+	  $(PYTHON) -m castwise bench --device $(DEVICE) --task $$task || exit; \
+	done
+
+# The C++ tests under SANITIZER, which may be `thread`.
+sanitize: SANITIZER ?= address,undefined
+sanitize: .venv/has-build-packages
+	cmake -G Ninja -B build/$(SANITIZER) -DCASTWISE_TESTS=ON -DCASTWISE_SANITIZER=$(SANITIZER)
+	cmake --build build/$(SANITIZER) --target kernel_tests api_tests
+	ctest --test-dir build/$(SANITIZER) --output-on-failure --no-tests=error -j $(JOBS)
 
 clean:
 	rm -rf build .venv/built

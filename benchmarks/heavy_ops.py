@@ -31,6 +31,10 @@ def cases() -> dict[str, Case]:
         "Conv2d 7 x 7, 3 channels": (nn.Conv2d(3, 64, 7, 2, 3), [(4, 3, 224, 224)]),
         "Conv2d 1 x 1": (nn.Conv2d(64, 256, 1), [images]),
         "Conv2d, depthwise": (nn.Conv2d(64, 64, 3, padding=1, groups=64), [images]),
+        "Conv2d, depthwise 7 x 7": (
+            nn.Conv2d(384, 384, 7, padding=3, groups=384),
+            [(8, 384, 14, 14)],
+        ),
         "ConvTranspose2d": (nn.ConvTranspose2d(64, 64, 4, 2, 1), [(4, 64, 28, 28)]),
         "Conv3d": (nn.Conv3d(32, 32, 3), [(1, 32, 16, 28, 28)]),
         "Attention, 128 tokens": (attention, [(2, 12, 128, 64)] * 3),

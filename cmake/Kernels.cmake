@@ -5,7 +5,7 @@ function(castwise_add_kernels isa)
   add_library(${target} OBJECT "${PROJECT_SOURCE_DIR}/src/cpu/kernel/build.cpp")
   target_link_libraries(${target} PRIVATE castwise_options)
   target_compile_definitions(${target} PRIVATE CASTWISE_ISA=${isa})
-  target_compile_options(${target} PRIVATE -O3 ${ARGN})
+  target_compile_options(${target} PRIVATE $<$<NOT:$<BOOL:${CASTWISE_SANITIZER}>>:-O3> ${ARGN})
   set(CASTWISE_KERNEL_OBJECTS ${CASTWISE_KERNEL_OBJECTS} $<TARGET_OBJECTS:${target}> PARENT_SCOPE)
 endfunction()
 

@@ -2,7 +2,6 @@
 
 import dataclasses
 import importlib
-import importlib.metadata
 import json
 import os
 import platform
@@ -13,7 +12,7 @@ import torch
 from torch._ops import OpOverload
 
 from castwise import _spy
-from castwise._build import TORCH_VERSION
+from castwise._build import TORCH_VERSION, VERSION
 from castwise._engine import find_overload
 from castwise._native import native
 
@@ -49,7 +48,7 @@ class Finding:
 def describe_build() -> str:
     """Importing castwise has already refused a PyTorch that does not fit."""
     return (
-        f"castwise {importlib.metadata.version('castwise')}, Python {platform.python_version()}, "
+        f"castwise {VERSION}, Python {platform.python_version()}, "
         f"PyTorch {torch.__version__}\n"
         f"The build fits: it is for PyTorch {TORCH_VERSION}.\n"
         f"CPU path: {native.cpu_path()}"

@@ -4,6 +4,7 @@
 #include <span>
 
 #include "cpu/attention.h"
+#include "cpu/depthwise.h"
 #include "cpu/product.h"
 
 namespace castwise::cpu {
@@ -29,8 +30,9 @@ struct Kernels {
   /// row and column whose error may be too large, and the caller must compute those again.
   void (*int16_route)(const Product&, bool* doubtful_rows, bool* doubtful_cols);
 
-  /// Runs on the calling thread.
+  /// These run on the calling thread.
   void (*attend)(const Attention&);
+  void (*depthwise)(const Depthwise&);
 
   /// Writes `count` consecutive elements in fp32, on the calling thread.
   void (*decode)(const format::Coded&, int64_t first, int64_t count, float* target);

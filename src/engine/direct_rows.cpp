@@ -49,7 +49,8 @@ struct WideningSoftmax : torch::autograd::Function<WideningSoftmax<Log>> {
   static constexpr bool is_traceable = true;  // NOLINT(readability-identifier-naming)
 
   static at::Tensor compute(const at::Tensor& input) {
-    return by_rows(input.sizes(), at::kFloat, [&](at::Tensor out, const auto& rows) {
+    return by_rows(input.sizes(), at::kFloat, [&](const at::Tensor& part, const auto& rows) {
+      at::Tensor out = part;  // NOLINT(performance-unnecessary-copy-initialization): not const.
       (Log ? at::_log_softmax_out : at::_softmax_out)(out, rows(input).to(at::kFloat), 1, false);
     });
   }

@@ -131,7 +131,7 @@ void Linear4bitImpl::load(torch::serialize::InputArchive& archive) {
                         "the archive has no bias of shape ", bias.sizes());
       bias.detach().copy_(values.detach());
     }
-    options = saved;
+    options = std::move(saved);
     adopt(parts);
   });
 }

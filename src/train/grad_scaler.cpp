@@ -24,7 +24,7 @@ void check_scale(double scale) {
                     "; it must be finite in float32, and not negative");
 }
 
-const GradScalerOptions& checked(const GradScalerOptions& options) {
+GradScalerOptions checked(const GradScalerOptions& options) {
   check_scale(options.init_scale());
   TORCH_CHECK_VALUE(options.growth_factor() > 1, "castwise::GradScaler: growth_factor is ",
                     options.growth_factor(), "; it must be above 1");

@@ -1,9 +1,11 @@
 // The public API, in a process without Python.
+#include <ATen/Parallel.h>
 #include <ATen/autocast_mode.h>
 #include <castwise/castwise.h>
 #include <gtest/gtest.h>
 
 #include <atomic>
+#include <barrier>
 #include <thread>
 
 #include "throws.h"
@@ -80,6 +82,29 @@ TEST(Autocast, InstallsNestsAndRestoresAfterAnException) {
   }
   EXPECT_EQ(product_dtype(), at::kFloat);
   EXPECT_EQ(at::autocast::get_autocast_dtype(at::kCPU), at::kBFloat16);
+}
+
+TEST(Autocast, ServesEightThreadsFromOneCacheWhileWeightsChange) {
+  castwise::install();
+  const at::Tensor weight = at::zeros({128, 128}).requires_grad_();
+  std::barrier between_requests(8, [&]() noexcept { weight.variable_data().add_(1); });
+  std::atomic<int> wrong = 0;
+  const auto serve = [&](at::ScalarType dtype) {
+    at::set_num_threads(1);  // ThreadSanitizer cannot see into OpenMP.
+    const at::NoGradGuard no_grad;
+    for (int step = 1; step <= 50; ++step) {
+      between_requests.arrive_and_wait();
+      const castwise::Autocast guard(at::kCPU, dtype);
+      for (int use = 0; use < 3; ++use) {
+        wrong += at::linear(at::ones({1, 128}), weight).eq(128 * step).all().item<bool>() ? 0 : 1;
+      }
+    }
+  };
+  std::vector<std::jthread> threads;
+  threads.reserve(8);
+  for (int i = 0; i < 8; ++i) threads.emplace_back(serve, i % 2 == 0 ? at::kHalf : at::kBFloat16);
+  threads.clear();
+  EXPECT_EQ(wrong, 0);
 }
 
 TEST(Autocast, RefusesABadDtypeOrDevice) {

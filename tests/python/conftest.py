@@ -13,10 +13,16 @@ settings.register_profile(
     deadline=None,
     suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
 )
-settings.load_profile("castwise")
+
+
+def pytest_collectstart():
+    """For each test file, because importing PyTorch's test helpers loads another profile."""
+    settings.load_profile("castwise")
+
 
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)  # The workers already fill the cores.
+torch.backends.cudnn.allow_tf32 = False  # fp32 is the reference.
 
 
 @pytest.fixture(autouse=True)

@@ -1,5 +1,6 @@
 """`castwise check`, `check_autocast`, and the example extension."""
 
+import contextlib
 import importlib
 from pathlib import Path
 
@@ -141,12 +142,15 @@ def test_check_autocast_leaves_written_arguments_alone():
     assert torch.equal(total, torch.ones(50))
 
 
-@pytest.fixture(scope="module")
-def sphere(tmp_path_factory):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.syspath_prepend(Path(__file__).parents[2] / "examples")
-        patch.setenv("TORCH_EXTENSIONS_DIR", str(tmp_path_factory.mktemp("extensions")))
-        return importlib.import_module("sphere_ops")
+@pytest.fixture
+def sphere(tmp_path, monkeypatch):
+    """Its rules are removed afterwards."""
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "examples")
+    monkeypatch.setenv("TORCH_EXTENSIONS_DIR", str(tmp_path))
+    with contextlib.ExitStack() as rules, monkeypatch.context() as patch:
+        register = castwise.register
+        patch.setattr(castwise, "register", lambda *a, **k: rules.enter_context(register(*a, **k)))
+        yield importlib.import_module("sphere_ops")
 
 
 def test_the_example_extension(sphere):

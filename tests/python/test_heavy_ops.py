@@ -51,6 +51,23 @@ def test_convolutions(data, dims, dtype):
         assert got.is_contiguous() == op(x, weight, bias, **options).is_contiguous()
 
 
+@settings(max_examples=150)
+@given(data=st.data(), dims=st.integers(1, 2), dtype=st.sampled_from([BF16, FP16]))
+def test_depthwise_convolutions(data, dims, dtype):
+    def each_dim(low, high):
+        return data.draw(st.tuples(*[st.integers(low, high)] * dims))
+
+    taps, dilation = each_dim(1, 7), each_dim(1, 2)
+    sizes = [
+        (n - 1) * d + extra for n, d, extra in zip(taps, dilation, each_dim(1, 40), strict=True)
+    ]
+    inputs = torch.randn(3, 5, *sizes), torch.randn(5, 1, *taps), torch.randn(5)
+    options = {"stride": each_dim(1, 2), "dilation": dilation, "groups": 5}
+    options["padding"] = [min(p, n - 1) for p, n in zip(each_dim(0, 3), taps, strict=True)]
+    op = getattr(F, f"conv{dims}d")
+    assert_matches_fp64(lambda *t: op(*t, **options), [t.to(dtype) for t in inputs])
+
+
 @pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last])
 @pytest.mark.parametrize("shape", [(1, 64, 101, 67), (45, 64, 10, 10)])
 def test_convolutions_that_take_several_chunks(shape, memory_format):

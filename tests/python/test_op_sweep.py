@@ -38,9 +38,9 @@ def is_in(op, names):
     return op.name in names or op.full_name in names
 
 
-def inputs_of(op, count):
-    with_grad = op.supports_autograd and FP32 in op.supported_backward_dtypes("cpu")
-    samples = op.sample_inputs("cpu", FP32, requires_grad=with_grad)
+def inputs_of(op, count, device="cpu"):
+    with_grad = op.supports_autograd and FP32 in op.supported_backward_dtypes(device)
+    samples = op.sample_inputs(device, FP32, requires_grad=with_grad)
     for sample in spread(samples, count):
         inputs = Inputs((sample.input, *sample.args), sample.kwargs)
         if inputs.floats:
@@ -49,6 +49,8 @@ def inputs_of(op, count):
 
 def seeded(function, *args, **kwargs):
     torch.default_generator.manual_seed(0)
+    if torch.cuda.is_initialized():
+        torch.cuda.manual_seed(0)
     return function(*args, **kwargs)
 
 
@@ -57,7 +59,7 @@ def check_values(op, mix, got, want, tolerance=3e-2, floor=1e-6):
         assert disagreement(got, want, tolerance, floor) is None, mix
 
 
-def check_forward_and_backward(op, inputs):
+def check_forward_and_backward(op, inputs, device="cpu"):
     args, kwargs, trainable = inputs.build(with_grad=True)
     want = seeded(op.op, *args, **kwargs)
     try:
@@ -67,7 +69,7 @@ def check_forward_and_backward(op, inputs):
     for low in (BF16, FP16):
         for mix in inputs.mixes(low):
             args, kwargs, trainable = inputs.build(mix, with_grad=True)
-            with amp(low):
+            with torch.autocast(device, dtype=low):
                 got = seeded(op.op, *args, **kwargs)
             check_values(op, mix, got, want)
             stays_fp32 = set(mix) == {FP32} and all(t.dtype != low for t in tensors_in(got))
@@ -80,7 +82,7 @@ def check_forward_and_backward(op, inputs):
     return want
 
 
-def check_writes(op, inputs, write):
+def check_writes(op, inputs, write, device="cpu"):
     """`write` runs one form of the op, and returns its result and the tensors that it was given."""
     try:
         _, want = write(*inputs.build()[:2], FP32)
@@ -89,7 +91,7 @@ def check_writes(op, inputs, write):
     for low in (BF16, FP16):
         for mix in inputs.mixes(low):
             for out_dtype in {FP32, low}:
-                with amp(low):
+                with torch.autocast(device, dtype=low):
                     returned, given = write(*inputs.build(mix)[:2], out_dtype)
                 check_values(op, mix, given, want)
                 for ours, callers in zip(tensors_in(returned), tensors_in(given), strict=False):
@@ -97,25 +99,31 @@ def check_writes(op, inputs, write):
 
 
 @each_op
-def test_runs_with_any_dtypes_and_agrees_with_fp32(op):
-    for sample, inputs in inputs_of(op, 2 if op.name == "grid_sampler_3d" else 4):
-        want = check_forward_and_backward(op, inputs)
+def test_runs_with_any_dtypes_and_agrees_with_fp32(op, device):
+    if FP32 not in op.supported_dtypes(device):
+        pytest.skip(f"PyTorch lacks it on {device}")
+    if device == "cuda" and op.name == "nn.functional.binary_cross_entropy":
+        pytest.skip("refused on accelerators, as in PyTorch")
+    for sample, inputs in inputs_of(op, 2 if op.name == "grid_sampler_3d" else 4, device):
+        want = check_forward_and_backward(op, inputs, device)
 
         def in_place(args, kwargs, _):
             return seeded(op.inplace_variant, *args, **kwargs), args[0]
 
         def with_out(args, kwargs, dtype, want=want):
             def like(t):
-                return torch.empty(t.shape, dtype=dtype if t.dtype == FP32 else t.dtype)
+                return torch.empty(
+                    t.shape, dtype=dtype if t.dtype == FP32 else t.dtype, device=device
+                )
 
             out = pytree.tree_map_only(torch.Tensor, like, want)
             out = out if isinstance(out, torch.Tensor) else tuple(out)
             return seeded(op.op, *args, **kwargs, out=out), out
 
         if op.inplace_variant and not sample.broadcasts_input:
-            check_writes(op, inputs, in_place)
+            check_writes(op, inputs, in_place, device)
         if op.supports_out and not is_in(op, NO_OUT_FORM):
-            check_writes(op, inputs, with_out)
+            check_writes(op, inputs, with_out, device)
 
 
 def dtypes_on_fake(device, op, inputs, mix):

@@ -89,6 +89,38 @@ def test_the_static_tensors_of_cuda_graphs_are_not_cached(weight):
         torch._C._set_cached_tensors_enabled(False)
 
 
+def test_index_put_in_a_backward_pass_on_another_thread(device, low):
+    class Scatter(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x.to(low)
+
+        @staticmethod
+        def backward(ctx, grad):
+            with torch.autocast(device, dtype=low):
+                rows = torch.tensor([1, 0], device=device)
+                return torch.zeros(2, device=device).index_put((rows,), grad)
+
+    x = torch.ones(2, device=device, requires_grad=True)
+    with torch.autocast(device, dtype=low), ThreadPoolExecutor(1) as pool:
+        y = Scatter.apply(x)
+        pool.submit(y.backward, torch.tensor([3, 5], device=device, dtype=low)).result()
+    assert x.grad.tolist() == [5, 3]
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+def test_a_captured_cuda_graph_reads_the_current_weight():
+    layer, x = nn.Linear(WIDTH, WIDTH, device="cuda"), torch.randn(2, WIDTH, device="cuda")
+    graph = torch.cuda.CUDAGraph()
+    with torch.no_grad(), torch.autocast("cuda"):
+        layer(x), layer(x)  # Warms cuBLAS up, and fills the cache.
+        with torch.cuda.graph(graph):
+            captured = layer(x)
+        layer.weight.mul_(2)
+        graph.replay()
+        torch.testing.assert_close(captured, layer(x))
+
+
 def test_the_gradients_of_many_uses_add_up_in_fp32(weight, device):
     with torch.autocast(device, dtype=BF16):
         uses = [F.linear(torch.ones(1, WIDTH, device=device), weight).float() for _ in range(600)]

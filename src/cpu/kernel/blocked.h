@@ -91,15 +91,25 @@ class Blocked {
 
   void run_chunk(const Chunk& chunk) const {
     const int64_t a_slabs = ceil_div(chunk.rows, slab_rows_);
-    parallel(a_slabs, slab_rows_ * chunk.depth * kPackCost, [&](int64_t begin, int64_t end) {
+    const int64_t b_slabs = ceil_div(chunk.cols, kSlabCols);
+    const int64_t work = (chunk.rows + kPackCost) * chunk.cols * (chunk.depth + kPackCost);
+    const auto pack_a = [&](int64_t begin, int64_t end) {
       for (int64_t slab = begin; slab < end; ++slab) {
         pack(Side::kA, piece_of_a(chunk, slab),
              chunk.packed_a + slab * slab_size<Route>(slab_rows_, chunk.depth), chunk.col == 0);
       }
-    });
-    const int64_t pairs = a_slabs * ceil_div(chunk.cols, kSlabCols);
-    const int64_t work = (chunk.rows + kPackCost) * chunk.cols * (chunk.depth + kPackCost);
-    parallel(pairs, work / pairs,
+    };
+    // Threads that shared out the columns of a narrow output would write to the same cache lines.
+    if (b_slabs <= 4 && a_slabs >= 4 * available_threads()) {
+      return parallel(a_slabs, work / a_slabs, [&](int64_t begin, int64_t end) {
+        pack_a(begin, end);
+        for (int64_t first = 0; first < a_slabs * b_slabs; first += a_slabs) {
+          multiply_pairs(chunk, first + begin, first + end);
+        }
+      });
+    }
+    parallel(a_slabs, slab_rows_ * chunk.depth * kPackCost, pack_a);
+    parallel(a_slabs * b_slabs, work / (a_slabs * b_slabs),
              [&](int64_t begin, int64_t end) { multiply_pairs(chunk, begin, end); });
   }
 

@@ -1,5 +1,6 @@
 // Compiled once for each instruction set, into the namespace CASTWISE_ISA.
 #include "cpu/kernel/attention.h"
+#include "cpu/kernel/depthwise.h"
 #include "cpu/kernel/few_rows.h"
 #include "cpu/kernel/few_rows_coded.h"
 #include "cpu/kernel/float_route.h"
@@ -43,6 +44,7 @@ extern const Kernels kKernels{
     .int16_route = nullptr,
 #endif
     .attend = by_precision<attend<kBf16>, attend<kFp16>>,
+    .depthwise = by_precision<depthwise<kBf16>, depthwise<kFp16>>,
     .decode = decode,
 };
 

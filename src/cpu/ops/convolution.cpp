@@ -6,6 +6,7 @@
 
 #include <algorithm>
 
+#include "cpu/ops/depthwise.h"
 #include "cpu/ops/products.h"
 #include "cpu/ops/windows.h"
 
@@ -20,7 +21,10 @@ constexpr int64_t kLeastWindow = 32;
 constexpr int64_t kChunkElements = 1 << 19;
 constexpr int64_t kLeastChunkLines = 512;
 
-bool is_ours(const Geometry& geometry, at::ScalarType dtype) {
+bool is_ours(const Geometry& geometry, at::ScalarType dtype, int64_t groups = 1) {
+  if (groups != 1) {
+    return onednn_support(dtype) != Native::kMatrixUnits && is_our_depthwise(geometry, groups);
+  }
   if (onednn_support(dtype) != Native::kNone || !geometry.is_valid()) return false;
   const c10::IntArrayRef sizes = geometry.weight_sizes;
   return sizes[0] >= kLeastFilters && c10::multiply_integers(sizes.slice(1)) >= kLeastWindow;
@@ -66,13 +70,14 @@ at::Tensor convolve(const Geometry& geometry, at::ScalarType dtype, const at::Te
 }
 
 /// Both schemas begin with input, weight, bias, stride, padding, dilation.
-Results forward(const Call& call) {
+Results forward(const Call& call, int64_t groups) {
   const at::Tensor& input = call.args[0].toTensor();
   const at::Tensor& weight = call.args[1].toTensor();
   const at::Tensor bias = call.args[2].isTensor() ? call.args[2].toTensor() : at::Tensor{};
   const Geometry geometry(input, weight, call.args.subspan(3));
-  if (!is_ours(geometry, call.dtype)) return {};
+  if (!is_ours(geometry, call.dtype, groups)) return {};
   if (bias.defined() && bias.sizes() != weight.sizes().slice(0, 1)) return {};
+  if (groups != 1) return {depthwise_forward(geometry, input, weight, bias)};
   return {convolve(geometry, call.dtype, input, weight, bias)};
 }
 
@@ -123,12 +128,12 @@ at::Tensor input_gradient(const Geometry& geometry, const at::Tensor& gradient,
 Results convolution(const Call& call) {
   const bool transposed = call.args[6].toBool();
   const int64_t groups = call.args[8].toInt();
-  return transposed || groups != 1 ? Results{} : forward(call);
+  return transposed ? Results{} : forward(call, groups);
 }
 
 Results conv_nd(const Call& call) {
   const int64_t groups = call.args[6].toInt();
-  return groups != 1 ? Results{} : forward(call);
+  return groups != 1 ? Results{} : forward(call, groups);
 }
 
 Results convolution_backward(const Call& call) {
@@ -138,14 +143,20 @@ Results convolution_backward(const Call& call) {
   const bool transposed = call.args[7].toBool();
   const int64_t groups = call.args[9].toInt();
   const c10::List<bool> wanted = call.args[10].toBoolList();
-  if (transposed || groups != 1 || wanted.size() != 3 || !is_ours(geometry, call.dtype) ||
+  if (transposed || wanted.size() != 3 || !is_ours(geometry, call.dtype, groups) ||
       !call.args[0].toTensor().sizes().equals(geometry.out_sizes())) {
     return {};
   }
   const at::Tensor gradient = call.args[0].toTensor().contiguous(geometry.format);
   Results results(3);
-  if (wanted[0]) results[0] = input_gradient(geometry, gradient, input, weight);
-  if (wanted[1]) results[1] = weight_gradient(geometry, gradient, input);
+  if (wanted[0]) {
+    results[0] = groups == 1 ? input_gradient(geometry, gradient, input, weight)
+                             : depthwise_input_gradient(geometry, gradient, weight);
+  }
+  if (wanted[1]) {
+    results[1] =
+        (groups == 1 ? weight_gradient : depthwise_weight_gradient)(geometry, gradient, input);
+  }
   if (wanted[2]) {
     results[2] = gradient.flatten(2).sum({0, 2}, false, at::kFloat).to(call.dtype);
   }

@@ -33,15 +33,15 @@ Geometry::Geometry(const at::Tensor& input, const at::Tensor& weight,
   if (!is_channels_last()) format = weight.suggest_memory_format();
 }
 
-bool Geometry::is_valid() const {
+bool Geometry::is_valid(int64_t groups) const {
   const auto all_from = [&](const c10::DimVector& values, int64_t least) {
     return std::ssize(values) == dims &&
            std::ranges::all_of(values, [&](int64_t value) { return value >= least; });
   };
   return dims >= 1 && dims <= 3 && input_sizes.size() == weight_sizes.size() &&
          c10::multiply_integers(input_sizes) > 0 && c10::multiply_integers(weight_sizes) > 0 &&
-         input_sizes[1] == weight_sizes[1] && all_from(stride, 1) && all_from(padding, 0) &&
-         all_from(dilation, 1) && c10::multiply_integers(out_sizes()) > 0;
+         input_sizes[1] == groups * weight_sizes[1] && all_from(stride, 1) &&
+         all_from(padding, 0) && all_from(dilation, 1) && c10::multiply_integers(out_sizes()) > 0;
 }
 
 c10::DimVector Geometry::out_sizes() const {

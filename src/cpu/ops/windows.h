@@ -15,7 +15,7 @@ struct Geometry {
   Geometry(const at::Tensor& input, const at::Tensor& weight, std::span<const c10::IValue> lists);
 
   /// Whether the call is well formed, and its output is not empty.
-  bool is_valid() const;
+  bool is_valid(int64_t groups = 1) const;
   c10::DimVector out_sizes() const;
   bool is_channels_last() const { return format != at::MemoryFormat::Contiguous; }
 
