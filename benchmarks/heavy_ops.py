@@ -79,6 +79,7 @@ def main(
     only: Annotated[list[str] | None, typer.Argument(help="Words in the rows to run.")] = None,
     dtype: Dtype = Dtype.BF16,
 ) -> None:
+    torch.ones(1, requires_grad=True).backward(torch.ones(1))  # The first one imports sympy.
     print(f"| Op | vs fp32 | vs stock | With backward: vs fp32 | vs stock |\n{'|---' * 5}|")
     for label, case in cases().items():
         if not only or any(word in label for word in only):

@@ -22,10 +22,8 @@ constexpr int64_t kChunkElements = 1 << 19;
 constexpr int64_t kLeastChunkLines = 512;
 
 bool is_ours(const Geometry& geometry, at::ScalarType dtype, int64_t groups = 1) {
-  if (groups != 1) {
-    return onednn_support(dtype) != Native::kMatrixUnits && is_our_depthwise(geometry, groups);
-  }
-  if (onednn_support(dtype) != Native::kNone || !geometry.is_valid()) return false;
+  if (onednn_support(dtype) != Native::kNone || !geometry.is_valid(groups)) return false;
+  if (groups != 1) return is_our_depthwise(geometry, groups);
   const c10::IntArrayRef sizes = geometry.weight_sizes;
   return sizes[0] >= kLeastFilters && c10::multiply_integers(sizes.slice(1)) >= kLeastWindow;
 }

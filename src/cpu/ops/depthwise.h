@@ -6,6 +6,7 @@
 
 namespace castwise::cpu {
 
+/// For a valid geometry.
 bool is_our_depthwise(const Geometry& geometry, int64_t groups);
 
 at::Tensor depthwise_forward(const Geometry& geometry, const at::Tensor& input,
