@@ -38,13 +38,15 @@ Registration::Registration(Registration&&) noexcept = default;
 Registration& Registration::operator=(Registration&&) noexcept = default;
 Registration::~Registration() = default;
 
+Kernel no_kernel(c10::DispatchKey key) {
+  return [key](const c10::OperatorHandle& called, c10::DispatchKeySet keys, Stack& stack) {
+    fall_through(called, key, keys, stack);
+  };
+}
+
 Kernel current_kernel(const c10::OperatorHandle& op, c10::DispatchKey key) {
   const bool has_own = op.hasKernelForDispatchKey(key) && !op.isKernelFallthroughKernel(key);
-  if (!has_own && !c10::isBackendDispatchKey(key)) {
-    return [key](const c10::OperatorHandle& called, c10::DispatchKeySet keys, Stack& stack) {
-      fall_through(called, key, keys, stack);
-    };
-  }
+  if (!has_own && !c10::isBackendDispatchKey(key)) return no_kernel(key);
   return [kernel = op.getComputedKernelForDispatchKey(key)](
              const c10::OperatorHandle& called, c10::DispatchKeySet keys, Stack& stack) {
     kernel.callBoxed(called, keys, &stack);

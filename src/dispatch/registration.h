@@ -28,6 +28,9 @@ class Registration {
   std::unique_ptr<torch::Library> library_;
 };
 
+/// Falls through `key`.
+Kernel no_kernel(c10::DispatchKey key);
+
 /// What runs for `key` now, to be called after a registration has displaced it.
 Kernel current_kernel(const c10::OperatorHandle& op, c10::DispatchKey key);
 

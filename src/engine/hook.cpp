@@ -26,9 +26,11 @@ std::optional<AutocastDevice> autocast_device_of(const CastPlan& plan, Stack& st
 
 }  // namespace
 
-Hook::Hook(const c10::OperatorHandle& op) {
+Hook::Hook(const c10::OperatorHandle& op, bool always_has_plan) {
   for (const AutocastDevice device : autocast_devices()) {
-    auto kernel = [this, device, displaced = dispatch::current_kernel(op, device.key)](
+    dispatch::Kernel stock = always_has_plan ? dispatch::no_kernel(device.key)
+                                             : dispatch::current_kernel(op, device.key);
+    auto kernel = [this, device, displaced = std::move(stock)](
                       const c10::OperatorHandle& called, c10::DispatchKeySet keys, Stack& stack) {
       const auto plan = plan_for(called);
       plan ? apply(*plan, device, called, keys, stack) : displaced(called, keys, stack);

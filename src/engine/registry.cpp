@@ -62,6 +62,12 @@ class Registry {
     allow_direct_reads(false);
     cpu_kernels_.clear();
     std::erase_if(entries_, [](const auto& item) { return item.second.overrides.empty(); });
+    for (auto& [name, entry] : entries_) {
+      if (!name.starts_with("aten::")) continue;
+      entry.hook.reset();  // So that the new one finds PyTorch's kernels.
+      entry.hook = std::make_unique<Hook>(entry.op, /*always_has_plan=*/false);
+      refresh(entry);
+    }
     weight_cache::clear();
     if (entries_.empty()) lazy_clone_guard_.reset();
   }
@@ -103,20 +109,23 @@ class Registry {
 
  private:
   struct Entry {
-    explicit Entry(const c10::OperatorHandle& given) : op(given), hook(given) {}
+    Entry(const c10::OperatorHandle& given, bool always_has_plan)
+        : op(given), hook(std::make_unique<Hook>(given, always_has_plan)) {}
 
     const Policy* latest() const {
       return overrides.empty() ? nullptr : &overrides.rbegin()->second;
     }
 
     c10::OperatorHandle op;  // Stays valid, even without a schema, while the hook is registered.
-    Hook hook;
+    std::unique_ptr<Hook> hook;
     std::map<uint64_t, Policy> overrides;
   };
 
   Entry& hook(const c10::OperatorHandle& op) {
     if (!lazy_clone_guard_) lazy_clone_guard_ = guard_lazy_clone();
-    return entries_.try_emplace(c10::toString(op.operator_name()), op).first->second;
+    return entries_
+        .try_emplace(c10::toString(op.operator_name()), op, installed_ && is_aten(op.schema()))
+        .first->second;
   }
 
   void refresh(Entry& entry) const {
@@ -129,7 +138,7 @@ class Registry {
         plan = std::make_shared<CastPlan>(schema, Policy{table_rule(schema).value_or(Rule::kKeep)});
       }
     }
-    entry.hook.set_plan(std::move(plan));
+    entry.hook->set_plan(std::move(plan));
   }
 
   bool installed_ = false;

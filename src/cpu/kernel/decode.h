@@ -46,7 +46,11 @@ CASTWISE_INLINE Table table_of(const Table& values, float scale) {
   Table table;
   CASTWISE_UNROLL
   for (int i = 0; i < format::kCodes / kLanes; ++i) {
-    table.parts[i] = RoundingReader<Precision>::stored(values.parts[i] * broadcast(scale));
+    const Floats exact = values.parts[i] * broadcast(scale);
+    // A third of the work for one row, so it skips the test for NaN: scales are finite.
+    table.parts[i] = Precision == Element::kBf16
+                         ? bits_as<Floats>(round_finite_to_bf16(exact) & 0xFFFF0000)
+                         : RoundingReader<Precision>::stored(exact);
   }
   return table;
 }

@@ -7,10 +7,13 @@
 namespace castwise::cpu::CASTWISE_ISA {
 
 /// Rounds to nearest even. The bf16 value is the upper half of each lane; the rest is garbage.
-CASTWISE_INLINE Words round_to_bf16(Floats value) {
+CASTWISE_INLINE Words round_finite_to_bf16(Floats value) {
   const auto bits = bits_as<Words>(value);
-  const Words rounded = bits + 0x7FFF + ((bits >> 16) & 1);
-  return rounded | bits_as<Words>(value != value);  // All ones is a NaN.
+  return bits + 0x7FFF + ((bits >> 16) & 1);
+}
+
+CASTWISE_INLINE Words round_to_bf16(Floats value) {
+  return round_finite_to_bf16(value) | bits_as<Words>(value != value);  // All ones is a NaN.
 }
 
 template <Element Precision>

@@ -156,7 +156,7 @@ Results convolution_backward(const Call& call) {
         (groups == 1 ? weight_gradient : depthwise_weight_gradient)(geometry, gradient, input);
   }
   if (wanted[2]) {
-    results[2] = gradient.flatten(2).sum({0, 2}, false, at::kFloat).to(call.dtype);
+    results[2] = gradient.flatten(2).sum(c10::IntArrayRef{0, 2}, false, at::kFloat).to(call.dtype);
   }
   return results;
 }
