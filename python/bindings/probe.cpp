@@ -64,6 +64,7 @@ void bind_probe(py::module_& module) {
       .def(py::init<std::function<std::string()>>())
       .def("start", &Probe::start)
       .def("stop", &Probe::stop)
+      .def("undo", &Probe::undo)
       .def("enter_module", &Probe::enter_module)
       .def("leave_module", &Probe::leave_module)
       .def("report", report_of);

@@ -83,11 +83,12 @@ void Probe::start(Run run) {
   c10::impl::tls_set_dispatch_key_included(kKey, true);
 }
 
-bool Probe::stop() {
+void Probe::stop() {
   c10::impl::tls_set_dispatch_key_included(kKey, false);
   active = nullptr;
-  return recorder_->stop();
 }
+
+bool Probe::undo() { return recorder_->undo(); }
 
 void Probe::enter_module(const std::string& name) { recorder_->enter_module(name); }
 

@@ -27,8 +27,9 @@ class CASTWISE_API Probe {
 
   /// Watches this thread, and the backward passes that it starts.
   void start(Run run);
+  void stop();
   /// Restores every tensor that was there before `start`, and returns whether any needed it.
-  bool stop();
+  bool undo();
 
   void enter_module(const std::string& name);
   void leave_module();

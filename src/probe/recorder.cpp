@@ -57,7 +57,7 @@ void Probe::Recorder::start(Run run) {
   enter_module("");
 }
 
-bool Probe::Recorder::stop() {
+bool Probe::Recorder::undo() {
   const Unseen unseen;
   return undo_log_.undo();
 }

@@ -23,7 +23,7 @@ class Probe::Recorder {
   explicit Recorder(std::function<std::string()> locate) : locate_(std::move(locate)) {}
 
   void start(Run run);
-  bool stop();
+  bool undo();
   void enter_module(const std::string& name);
   void leave_module();
   Report report() const;

@@ -197,6 +197,11 @@ def test_it_leaves_no_trace(fails, x):
     )
 
 
+def test_an_output_that_is_the_input_written_in_place_has_its_error(x):
+    model = Around(lambda m, x: x.add_(m.a(x.clone())))
+    assert 1e-4 < castwise.explain(model, (x,), dtype=BF16).error < 1e-2
+
+
 def test_the_page_keeps_names_as_text_and_the_json_is_strict(x, tmp_path):
     name = '</title><img src=x onerror="alert(1)">{{7*7}}[red]'
     model = nn.Sequential()

@@ -136,6 +136,14 @@ def test_it_follows_a_region_without_install():
         assert Linear4bit(8, 8)(torch.ones(8)).dtype == FP16
 
 
+def test_a_layer_that_was_first_called_in_inference_mode_trains():
+    layer, x = Linear4bit(8, 8), torch.ones(8, requires_grad=True)
+    with torch.inference_mode():
+        layer(x)
+    layer(x).sum().backward()
+    torch.testing.assert_close(x.grad, layer.dequantize().sum(0))
+
+
 def test_backward_keeps_no_dense_weight():
     layer, saved = Linear4bit(512, 512).to("cpu"), []
     with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):

@@ -88,16 +88,19 @@ class Subject:
             stack.enter_context(torch.set_grad_enabled(self.loss is not None))
             if kind != native.Run.UNMEASURED:
                 stack.enter_context(_naming_modules(self.model, probe))
-            if kind != native.Run.UNMEASURED or self.writes:
-                probe.start(kind)
-                stack.callback(lambda: setattr(self, "writes", probe.stop()))
-            with self._region(dtype):
-                result = self.model(*self.args, **self.kwargs)
-                result = result if self.loss is None else self.loss(result)
-            if self.loss is not None:
-                with self._region(None):
-                    self._backward(result)
-            return [t.detach() for t in _tensors(result) if t.is_floating_point()]
+            with contextlib.ExitStack() as watching:
+                if kind != native.Run.UNMEASURED or self.writes:
+                    probe.start(kind)
+                    watching.callback(probe.stop)
+                    stack.callback(lambda: setattr(self, "writes", probe.undo()))
+                with self._region(dtype):
+                    result = self.model(*self.args, **self.kwargs)
+                    result = result if self.loss is None else self.loss(result)
+                if self.loss is not None:
+                    with self._region(None):
+                        self._backward(result)
+            # Copies, because an output may be an input or a buffer that is about to be restored.
+            return [t.detach().clone() for t in _tensors(result) if t.is_floating_point()]
 
     def _backward(self, loss: object) -> None:
         if not isinstance(loss, Tensor) or loss.numel() != 1:

@@ -84,24 +84,26 @@ class Linear4bit(nn.Linear):
             f"compute_dtype={self.compute_dtype}"
         )
 
-    def _is_dense(self) -> bool:
+    def _is_dense(self, weight: Tensor) -> bool:
         """A user may also have assigned a dense weight since the last call."""
-        weight = self.weight
         return self._buffers["absmax"] is None or (
             weight.shape == (self.out_features, self.in_features)
             and (weight.numel() > 1 or weight.dtype != self.quant_storage)
         )
 
     def _quantised(self) -> Packed:
-        if self._is_dense():
-            packed = self._pack(self.weight, "castwise.nn.Linear4bit")
-            if torch.compiler.is_compiling():
-                return packed  # A tracer must not change the module.
-            self._adopt(packed, _packed.header_of(packed, self.weight.dtype))
+        weight = self.weight
+        if self._is_dense(weight):
+            if torch.compiler.is_compiling():  # A tracer must not change the module.
+                return self._pack(weight, "castwise.nn.Linear4bit")
+            with torch.inference_mode(False):  # It may train later.
+                packed = self._pack(weight, "castwise.nn.Linear4bit")
+                self._adopt(packed, _packed.header_of(packed, weight.dtype))
+            weight = self.weight
         # Module.__getattr__ would take as long as a small product.
         buffers: dict[str, Any] = self._buffers
         return Packed(
-            self.weight,
+            weight,
             buffers["absmax"],
             buffers["nested_absmax"],
             buffers["nested_quant_map"],
@@ -127,17 +129,18 @@ class Linear4bit(nn.Linear):
 
     def _adopt(self, packed: Packed, header: dict[str, Any]) -> None:
         weight = packed.weight
-        self.weight = weight if isinstance(weight, nn.Parameter) else nn.Parameter(weight, False)
         for name in _packed.TENSORS[1:]:
             setattr(self, name, getattr(packed, name))
         self.compress_statistics = packed.nested_absmax is not None
         self.quant_type, self.blocksize = packed.quant_type, packed.blocksize
         self.quant_storage = weight.dtype
         self._header = header
+        # Last, so that another thread that finds it packed finds its scales too.
+        self.weight = weight if isinstance(weight, nn.Parameter) else nn.Parameter(weight, False)
         _peft.allow_merging(Linear4bit)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        if self._is_dense():
+        if self._is_dense(self.weight):
             had_values = not self.weight.is_meta
             super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
             if had_values and not self.weight.is_meta:
@@ -160,7 +163,7 @@ class Linear4bit(nn.Linear):
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         packed = self._quantised()
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        if not self._is_dense():
+        if not self._is_dense(self.weight):
             for name, tensor in _packed.write_state(packed, self._header).items():
                 destination[f"{prefix}weight.{name}"] = tensor
 
