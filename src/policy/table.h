@@ -168,7 +168,7 @@ inline constexpr std::array kRoles{
     // This kernel reads its mask as booleans.
     Roles{Role::kUntouched, "mask", "_native_multi_head_attention"},
     // These need a copy: they, or their backward, go by the dtype of their input.
-    Roles{Role::kUntouched, "dtype", "linalg_norm linalg_matrix_norm _safe_softmax"},
+    Roles{Role::kUntouched, "dtype", "linalg_norm linalg_matrix_norm _safe_softmax cumprod"},
     Roles{Role::kWidensItself, "half_to_float", "_softmax _log_softmax"},
     Roles{Role::kNormParameter, "weight bias", kRunningNorms},
     Roles{Role::kNormStatistic, "running_mean running_var", kRunningNorms},
