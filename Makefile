@@ -70,9 +70,9 @@ gpu:
 # The C++ tests under SANITIZER, which may be `thread`.
 sanitize: SANITIZER ?= address,undefined
 sanitize: .venv/has-build-packages
-	cmake -G Ninja -B build/$(SANITIZER) -DCASTWISE_TESTS=ON -DCASTWISE_SANITIZER=$(SANITIZER)
-	cmake --build build/$(SANITIZER) --target kernel_tests api_tests
-	ctest --test-dir build/$(SANITIZER) --output-on-failure --no-tests=error -j $(JOBS)
+	cmake -G Ninja -B build/sanitize -DCASTWISE_TESTS=ON -DCASTWISE_SANITIZER=$(SANITIZER)
+	cmake --build build/sanitize --target kernel_tests api_tests
+	ctest --test-dir build/sanitize --output-on-failure --no-tests=error -j $(JOBS)
 
 clean:
 	rm -rf build .venv/built
