@@ -67,12 +67,15 @@ gpu:
 	  $(PYTHON) -m castwise bench --device $(DEVICE) --task $$task || exit; \
 	done
 
-# The C++ tests under SANITIZER, which may be `thread`.
+# The C++ tests under SANITIZER. ThreadSanitizer cannot see into OpenMP, so `thread` takes only the
+# tests of the cache and the registry.
 sanitize: SANITIZER ?= address,undefined
+sanitize: ONLY = $(if $(filter thread,$(SANITIZER)),-R '^(Api|Autocast)')
+sanitize: export TSAN_OPTIONS := suppressions=$(CURDIR)/tests/cpp/tsan.supp
 sanitize: .venv/has-build-packages
 	cmake -G Ninja -B build/sanitize -DCASTWISE_TESTS=ON -DCASTWISE_SANITIZER=$(SANITIZER)
 	cmake --build build/sanitize --target kernel_tests api_tests
-	ctest --test-dir build/sanitize --output-on-failure --no-tests=error -j $(JOBS)
+	ctest --test-dir build/sanitize --output-on-failure --no-tests=error -j $(JOBS) $(ONLY)
 
 clean:
 	rm -rf build .venv/built
