@@ -65,7 +65,9 @@ def test_depthwise_convolutions(data, dims, dtype):
     options = {"stride": each_dim(1, 2), "dilation": dilation, "groups": 5}
     options["padding"] = [min(p, n - 1) for p, n in zip(each_dim(0, 3), taps, strict=True)]
     op = getattr(F, f"conv{dims}d")
-    assert_matches_fp64(lambda *t: op(*t, **options), [t.to(dtype) for t in inputs])
+    # So that the kernel is ours on a CPU with bf16 instructions too.
+    with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
+        assert_matches_fp64(lambda *t: op(*t, **options), [t.to(dtype) for t in inputs])
 
 
 @pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last])
