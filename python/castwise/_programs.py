@@ -12,8 +12,8 @@ import torch
 from castwise import _files
 from castwise._convert import convert_and_count
 from castwise._engine import engine_in_force
+from castwise._explain.subject import relative_error
 from castwise._plan import Plan
-from castwise.bench.measure import relative_error
 
 if TYPE_CHECKING:
     from torch.export import ExportedProgram

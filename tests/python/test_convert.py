@@ -225,3 +225,11 @@ def test_the_command_names_a_bad_file_and_keeps_the_old_output(fault, tmp_path):
     assert fault in result.stderr
     assert target.read_text() == "old"
     assert {*tmp_path.iterdir()} <= {source, target}
+
+
+def test_the_command_does_not_take_a_masked_output_for_an_overflow(tmp_path):
+    source, target = tmp_path / "in.pt2", tmp_path / "out.pt2"
+    masked = Net(lambda net, x: net.a(x).masked_fill(x > 0, -torch.inf))
+    torch.export.save(export(masked, (torch.randn(6, 8),)), source)
+    result = CliRunner().invoke(app, ["convert", str(source), "-o", str(target)])
+    assert 1e-4 < float(result.stdout.splitlines()[2].split()[1]) < 1e-2
