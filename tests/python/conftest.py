@@ -1,3 +1,4 @@
+import contextlib
 import os
 
 import pytest
@@ -29,6 +30,21 @@ torch.backends.cudnn.allow_tf32 = False  # fp32 is the reference.
 def _engine():
     torch.manual_seed(0)
     castwise.install()
+    rules = castwise._C.fingerprint()
+    yield
+    castwise.install()
+    assert castwise._C.fingerprint() == rules, "this test left a rule registered"
+
+
+@pytest.fixture
+def temporary_rules(monkeypatch):
+    """Removes the rules of code that, like a user's, drops their handles."""
+    register = castwise.register
+    with contextlib.ExitStack() as rules:
+        monkeypatch.setattr(
+            castwise, "register", lambda *a, **k: rules.enter_context(register(*a, **k))
+        )
+        yield
 
 
 @pytest.fixture(params=[torch.bfloat16, torch.float16], ids=["bf16", "fp16"])

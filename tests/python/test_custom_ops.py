@@ -1,6 +1,5 @@
 """`castwise check`, `check_autocast`, and the example extension."""
 
-import contextlib
 import importlib
 from pathlib import Path
 
@@ -143,14 +142,10 @@ def test_check_autocast_leaves_written_arguments_alone():
 
 
 @pytest.fixture
-def sphere(tmp_path, monkeypatch):
-    """Its rules are removed afterwards."""
+def sphere(tmp_path, monkeypatch, temporary_rules):
     monkeypatch.syspath_prepend(Path(__file__).parents[2] / "examples")
     monkeypatch.setenv("TORCH_EXTENSIONS_DIR", str(tmp_path))
-    with contextlib.ExitStack() as rules, monkeypatch.context() as patch:
-        register = castwise.register
-        patch.setattr(castwise, "register", lambda *a, **k: rules.enter_context(register(*a, **k)))
-        yield importlib.import_module("sphere_ops")
+    return importlib.import_module("sphere_ops")
 
 
 def test_the_example_extension(sphere):

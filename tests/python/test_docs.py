@@ -12,7 +12,7 @@ SNIPPETS = {
 
 
 @pytest.mark.parametrize("name", SNIPPETS)
-def test_the_manuals_snippets_hold(name, tmp_path, monkeypatch):
+def test_the_manuals_snippets_hold(name, tmp_path, monkeypatch, temporary_rules):
     monkeypatch.chdir(tmp_path)
     assert "assert " in SNIPPETS[name]
     exec(SNIPPETS[name], {})
