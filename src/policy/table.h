@@ -61,7 +61,8 @@ inline constexpr std::array kGroups{
       upsample_nearest1d upsample_nearest2d upsample_nearest3d _upsample_nearest_exact1d
       _upsample_nearest_exact2d _upsample_nearest_exact3d upsample_linear1d upsample_bilinear2d
       _upsample_bilinear2d_aa upsample_bicubic2d _upsample_bicubic2d_aa upsample_trilinear3d
-      _upsample_lanczos2d_aa affine_grid_generator grid_sampler grid_sampler_2d grid_sampler_3d
+      _upsample_lanczos2d_aa _upsample_inter_area2d affine_grid_generator grid_sampler
+      grid_sampler_2d grid_sampler_3d
       fractional_max_pool2d fractional_max_pool3d avg_pool3d reflection_pad1d
     )"},
 

@@ -1,6 +1,7 @@
 """Trains on two ranks, with no word of castwise, and prints what happened as JSON."""
 
 import json
+import os
 
 import torch
 from torch import distributed, nn
@@ -49,5 +50,7 @@ if __name__ == "__main__":
     gathered = [None, None]
     distributed.all_gather_object(gathered, results)
     if distributed.get_rank() == 0:
-        print(json.dumps(gathered))
-    distributed.destroy_process_group()
+        print(json.dumps(gathered), flush=True)
+    distributed.barrier()
+    # With or without castwise, gloo's threads may abort an interpreter that is shutting down.
+    os._exit(0)
