@@ -1,6 +1,7 @@
 """Function transforms, checkpointing, tracers and compilers follow the table."""
 
 import functools
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -167,3 +168,14 @@ def test_the_compile_caches_key_names_the_rules_and_keeps_the_users_tag():
         assert torch.compiler.config.cache_key_tag == "mine"
     assert len({"mine", installed, overridden}) == 3
     assert overridden.startswith("mine")
+
+
+def test_the_compile_caches_key_names_the_rules_on_any_thread_and_under_a_later_tag():
+    config = torch.compiler.config
+    ours = config.cache_key_tag
+    assert castwise._C.fingerprint() in ours
+    with ThreadPoolExecutor(1) as pool:
+        assert pool.submit(lambda: config.cache_key_tag).result() == ours
+    with config.patch(cache_key_tag="mine"):
+        assert config.cache_key_tag == f"mine{ours}"
+    assert config.cache_key_tag == ours
