@@ -15,8 +15,8 @@ from torch import nn
 from torch.utils._pytree import tree_leaves
 
 import castwise
-from castwise._convert import convert_and_count
-from castwise.bench.measure import relative_error
+from castwise._convert import convert_exported
+from castwise._tensors import relative_error
 from castwise.bench.report import machine
 from castwise.cli import Dtype
 
@@ -47,7 +47,7 @@ def row(example: Example, dtype: torch.dtype, compiled: bool, folder: Path) -> l
     files = [folder / name for name in ("fp32.pt2", "low.pt2", "output.pt")]
     torch.export.save(torch.export.export(model, inputs), files[0])
     program, start = torch.export.load(files[0]), time.perf_counter()
-    conversion = convert_and_count(program, dtype)
+    conversion = convert_exported(program, dtype, castwise.Plan([]))
     seconds = time.perf_counter() - start
     torch.export.save(conversion.program, files[1])
     subprocess.run([sys.executable, "-c", PLAIN, *files[1:]], check=True)
@@ -60,12 +60,12 @@ def row(example: Example, dtype: torch.dtype, compiled: bool, folder: Path) -> l
         "castwise eager": lambda: eager(*inputs),
         "castwise converted": lambda: module(*inputs),
     }
-    times = medians(calls, 0.5)
+    times = medians(calls, 1.5)
     ours, versus_compiled = times["castwise converted"], ""
     if compiled:
         fast = torch.compile(eager)
         pair = {"castwise": lambda: fast(*inputs), "castwise converted": lambda: module(*inputs)}
-        theirs, again = medians(pair, 0.5).values()
+        theirs, again = medians(pair, 1.5).values()
         versus_compiled = f"{theirs / again:.2f}x"
     return [
         f"{seconds:.1f} s",

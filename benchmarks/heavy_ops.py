@@ -6,7 +6,7 @@ from typing import Annotated
 
 import torch
 import typer
-from products import median_times
+from timing import medians
 from torch import nn
 from torch.nn import functional
 
@@ -71,7 +71,7 @@ def ratios(case: Case, dtype: torch.dtype, backward: bool) -> str:
 
         return call
 
-    fp32, stock, ours = median_times({name: call_for(name) for name in ENGINES}, dtype)
+    fp32, stock, ours = medians({name: call_for(name) for name in ENGINES}).values()
     return f"{fp32 / ours:.2f}x | {stock / ours:.1f}x"
 
 

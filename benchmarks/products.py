@@ -3,13 +3,14 @@
 import itertools
 import random
 import statistics
-import time
 from collections.abc import Callable
 
 import torch
 import typer
+from timing import medians
 
-from castwise.bench.measure import ENGINES, engine, relative_error
+from castwise._tensors import relative_error
+from castwise.bench.measure import engine
 from castwise.bench.report import machine
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
@@ -19,23 +20,6 @@ SHAPES = [(64, 768, 768), (128, 3072, 768), (512, 768, 1024), (128, 128, 128)]
 BEYOND_CACHE = 512 << 20
 
 Call = Callable[[], torch.Tensor]
-
-
-def median_times(
-    calls: dict[str, Call], dtype: torch.dtype, in_region: bool = False
-) -> list[float]:
-    """For each engine, in turn, the median over rounds of the seconds that one call takes."""
-    times: dict[str, list[float]] = {name: [] for name in ENGINES}
-    for _, name in itertools.product(range(9), ENGINES):
-        if sum(times[name]) > 0.25:
-            continue
-        with engine(name, "cpu", dtype) as region, region if in_region else torch.no_grad():
-            start, count = time.perf_counter(), 0
-            while (elapsed := time.perf_counter() - start) < 0.02:
-                calls[name]()
-                count += 1
-        times[name].append(elapsed / count)
-    return [statistics.median(times[name]) for name in ENGINES]
 
 
 def operand(rows: int, cols: int, order: str) -> torch.Tensor:
@@ -56,7 +40,7 @@ def compare(
 
     low = product_in(dtype)
     calls = {"fp32": product_in(torch.float32), "stock": low, "castwise": low}
-    fp32, stock, ours = median_times(calls, dtype)
+    fp32, stock, ours = medians(calls, 0.2).values()
     errors = []
     for name in ("stock", "castwise"):
         with engine(name, "cpu", dtype):
@@ -79,13 +63,6 @@ def print_fixed_shapes() -> None:
         print_row(shape, f"{name}, cold", [compare(shape, x, dtype, True) for x in LAYOUTS[:2]])
 
 
-def print_overhead() -> None:
-    a = torch.randn(4, 4)
-    times = median_times(dict.fromkeys(ENGINES, lambda: a @ a), torch.bfloat16, in_region=True)
-    costs = (f"{name} {seconds * 1e6:.1f}" for name, seconds in zip(ENGINES, times, strict=True))
-    print(f"\nA 4 x 4 matmul in a region, in microseconds: {', '.join(costs)}")
-
-
 def print_sweep(count: int, seed: int) -> None:
     draw, rows = random.Random(seed), []
     while len(rows) < count:
@@ -106,7 +83,6 @@ def main(fixed: bool = True, sweep: int = 40, seed: int = 0) -> None:
     print(machine(torch.device("cpu")), end="\n\n")
     if fixed:
         print_fixed_shapes()
-        print_overhead()
     if sweep:
         print_sweep(sweep, seed)
 

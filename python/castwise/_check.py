@@ -13,8 +13,8 @@ from torch._ops import OpOverload
 
 from castwise import _spy
 from castwise._build import TORCH_VERSION, VERSION
-from castwise._engine import find_overload
 from castwise._native import native
+from castwise._rules import find_overload
 
 
 class CannotImportError(Exception):

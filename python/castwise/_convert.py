@@ -9,6 +9,7 @@ from torch import nn
 
 from castwise._engine import check_region_dtype, engine_in_force
 from castwise._plan import Plan
+from castwise._tensors import tensors_in
 
 if TYPE_CHECKING:
     from torch.export import ExportedProgram
@@ -30,19 +31,7 @@ def convert(
     A module is first exported with `args`, `kwargs` and `dynamic_shapes`. The modules that `plan`
     lists stay in fp32. What is given is left unchanged.
     """
-    return convert_and_count(program, dtype, args, plan, kwargs, dynamic_shapes).program
-
-
-def convert_and_count(
-    program: "ExportedProgram | nn.Module",
-    dtype: torch.dtype,
-    args: tuple[Any, ...] | None = None,
-    plan: Plan | str | os.PathLike[str] | None = None,
-    kwargs: dict[str, Any] | None = None,
-    dynamic_shapes: Any = None,
-) -> "Conversion":
-    from castwise._graph.build import tensors_in
-    from castwise._graph.program import convert_program, module_names
+    from castwise._graph.program import convert_program
 
     check_region_dtype("castwise.convert", dtype)
     plan = plan if isinstance(plan, Plan) else Plan([]) if plan is None else Plan.load(plan)
@@ -50,9 +39,7 @@ def convert_and_count(
     if isinstance(program, torch.export.ExportedProgram):
         if has_example or dynamic_shapes is not None:
             raise TypeError("castwise.convert: example arguments are for a module, not a program")
-        plan.check_names(module_names(program))
-        with engine_in_force():
-            return convert_program(program, dtype, set(plan.fp32_modules), has_regions=False)
+        return convert_exported(program, dtype, plan).program
     if not isinstance(program, nn.Module):
         kind = type(program).__name__
         raise TypeError(f"castwise.convert: expected an ExportedProgram or a module; got {kind}")
@@ -69,4 +56,12 @@ def convert_and_count(
             exported = torch.export.export(
                 program, args or (), kwargs, dynamic_shapes=dynamic_shapes
             )
-        return convert_program(exported, dtype, set(plan.fp32_modules), has_regions=True)
+        return convert_program(exported, dtype, set(plan.fp32_modules), has_regions=True).program
+
+
+def convert_exported(program: "ExportedProgram", dtype: torch.dtype, plan: Plan) -> "Conversion":
+    from castwise._graph.program import convert_program
+
+    plan.check_names({entry.fqn for entry in program.module_call_graph})
+    with engine_in_force():
+        return convert_program(program, dtype, set(plan.fp32_modules), has_regions=False)

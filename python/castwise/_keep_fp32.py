@@ -11,9 +11,12 @@ from torch.utils import _pytree as pytree
 
 from castwise import _select
 from castwise._handle import Handle
+from castwise._tensors import tensors_in
 from castwise.nn import Linear4bit
 
 _NARROW = (torch.float16, torch.bfloat16)
+#: Where a module may compute although none of its arguments is there.
+_ACCELERATORS = ("cuda", "xpu", "mps")
 
 
 def keep_fp32(model: nn.Module, patterns: str | Iterable[str] | None = None) -> Handle:
@@ -79,17 +82,23 @@ class _Fp32Forward:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if not self.active:
             return self.__wrapped__(*args, **kwargs)
-        leaves = [*pytree.tree_leaves((args, kwargs)), *self.module.parameters()]
-        devices = {leaf.device.type for leaf in leaves if isinstance(leaf, torch.Tensor)}
-        # Only arguments with something to widen are rebuilt: the module may write to a list.
-        widened = [
-            pytree.tree_map_only(torch.Tensor, _widen, value) if _has_narrow(value) else value
-            for value in (*args, *kwargs.values())
-        ]
-        named = dict(zip(kwargs, widened[len(args) :], strict=True))
+        devices = {
+            "cpu",
+            *(device for device in _ACCELERATORS if torch.is_autocast_enabled(device)),
+        }
+
+        def widen(value: object) -> object:
+            tensors = [value] if isinstance(value, torch.Tensor) else tensors_in(value)
+            devices.update([tensor.device.type for tensor in tensors])
+            # Only an argument with something to widen is rebuilt: the module may write to a list.
+            if not any(tensor.dtype in _NARROW for tensor in tensors):
+                return value
+            return pytree.tree_map_only(torch.Tensor, _widen, value)
+
+        widened = [widen(value) for value in args]
+        named = {name: widen(value) for name, value in kwargs.items()}
         return _without_autocast(
-            sorted((devices | {"cpu"}) - {"meta"}),
-            lambda: self.__wrapped__(*widened[: len(args)], **named),
+            sorted(devices - {"meta"}), lambda: self.__wrapped__(*widened, **named)
         )
 
     def remove(self) -> None:
@@ -101,13 +110,6 @@ class _Fp32Forward:
             vars(self.module).pop("forward", None)
         else:
             self.module.forward = forward
-
-
-def _has_narrow(value: object) -> bool:
-    return any(
-        isinstance(leaf, torch.Tensor) and leaf.dtype in _NARROW
-        for leaf in pytree.tree_leaves(value)
-    )
 
 
 def _without_autocast(devices: list[str], run: Callable[[], Any]) -> Any:

@@ -10,10 +10,11 @@ from typing import TYPE_CHECKING
 import torch
 
 from castwise import _files
-from castwise._convert import convert_and_count
+from castwise._convert import convert_exported
 from castwise._engine import engine_in_force
-from castwise._explain.subject import relative_error
+from castwise._errors import first_line
 from castwise._plan import Plan
+from castwise._tensors import floats_in, worst_error
 
 if TYPE_CHECKING:
     from torch.export import ExportedProgram
@@ -37,7 +38,7 @@ def load(path: Path) -> "ExportedProgram":
         try:
             return torch.export.load(file)
         except Exception as error:
-            cause = str([*causes, error][0]).partition("\n")[0]
+            cause = first_line([*causes, error][0])
             raise ValueError(f"{path} is not a program that PyTorch can load: {cause}") from None
         finally:
             log.removeFilter(keep_cause)
@@ -45,28 +46,23 @@ def load(path: Path) -> "ExportedProgram":
 
 def convert_file(source: Path, target: Path, dtype: torch.dtype, plan: Path | None) -> str:
     """Returns a summary."""
-    from castwise._graph.build import tensors_in
 
     def results(program: "ExportedProgram") -> list[torch.Tensor]:
         args, kwargs = copy.deepcopy(program.example_inputs)
         torch.manual_seed(0)
         with torch.no_grad(), engine_in_force():
-            return [
-                t for t in tensors_in(program.module()(*args, **kwargs)) if t.is_floating_point()
-            ]
+            return floats_in(program.module()(*args, **kwargs))
 
     with _files.replacing(target) as draft:
-        chosen = Plan.load(plan) if plan else None
+        chosen = Plan.load(plan) if plan else Plan([])
         program, size = load(source), source.stat().st_size
-        conversion = convert_and_count(program, dtype, plan=chosen)
+        conversion = convert_exported(program, dtype, chosen)
         with draft.open("wb") as file:
             torch.export.save(conversion.program, file)
         # After saving, because a run may change the buffers.
         if program.example_inputs is None:
             verdict = "not measured: the program has no example inputs"
-        elif not math.isfinite(
-            error := relative_error(results(conversion.program), results(program))
-        ):
+        elif not math.isfinite(error := worst_error(results(conversion.program), results(program))):
             verdict = "not finite; `castwise explain --tune` finds the modules to keep in fp32"
         else:
             verdict = f"{error:.1e} relative to fp32, on the example inputs"

@@ -69,7 +69,7 @@ def bench(
     with Console(stderr=True).status("Loading the model") as status:
         try:
             workload = workloads.build(model, task, device, batch, length)
-        except workloads.WorkloadError as error:
+        except ValueError as error:
             fail("bench", error)
         results = measure.compare(workload, dtype.torch_dtype, seconds, status.update)
     summary = report.Summary(workload.name, task, dtype, report.machine(workload.device), results)
@@ -172,7 +172,7 @@ def explain(
             print(f"\n{shell.describe(found, example, dtype.torch_dtype)}")
             if plan:
                 shell.by_original_names(found).save(plan)
-    except (ValueError, OSError, workloads.WorkloadError) as error:
+    except (ValueError, OSError) as error:
         fail("explain", error)
 
 

@@ -1,6 +1,5 @@
 """A test for a library's own suite."""
 
-import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -9,8 +8,9 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from castwise import _spy
-from castwise._engine import find_overload, op_name
 from castwise._native import native
+from castwise._rules import find_overload, op_name
+from castwise._tensors import floats_in, relative_error
 
 __all__ = ["check_autocast"]
 
@@ -44,10 +44,6 @@ class _FaultError(Exception):
     pass
 
 
-def _floats(value: object) -> list[Tensor]:
-    return [t for t in pytree.tree_leaves(value) if isinstance(t, Tensor) and t.is_floating_point()]
-
-
 class _Case:
     def __init__(self, op: object, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         name = op_name(_CALLER, op)
@@ -63,7 +59,7 @@ class _Case:
             )
         self.arguments = dict(zip((a.name for a in schema), args, strict=False)) | dict(kwargs)
         self.written = [a.name for a in schema if a.alias_info and a.alias_info.is_write]
-        wide = [t for t in _floats(self.arguments) if t.dtype == torch.float32]
+        wide = [t for t in floats_in(self.arguments) if t.dtype == torch.float32]
         if not wide:
             raise ValueError(f"{_CALLER}: the example has no float32 tensor")
         self.device = wide[0].device.type
@@ -77,7 +73,7 @@ class _Case:
         self.varied = [
             name
             for name, value in self.arguments.items()
-            if _floats(value) and name in (covered or [name]) and name not in self.written
+            if floats_in(value) and name in (covered or [name]) and name not in self.written
         ]
 
     def mixes(self) -> Iterator[frozenset[str]]:
@@ -94,7 +90,7 @@ class _Case:
             torch.autocast(self.device, dtype=low, enabled=low is not None),
         ):
             result = self.op(**arguments)
-        return _floats([result, *(arguments.get(name) for name in self.written)])
+        return floats_in([result, *(arguments.get(name) for name in self.written)])
 
     def check(self, low: torch.dtype, narrowed: frozenset[str]) -> tuple[torch.dtype, ...]:
         def narrow(tensor: Tensor) -> Tensor:
@@ -107,7 +103,7 @@ class _Case:
         wanted = self.run(self.arguments, None)
         try:
             results = self.run(mixed, low)
-            if sources := [t for t in _floats(self.arguments) if t.requires_grad]:
+            if sources := [t for t in floats_in(self.arguments) if t.requires_grad]:
                 for result in (r for r in results if r.requires_grad):
                     seed = torch.ones_like(result)
                     torch.autograd.grad(result, sources, seed, True, allow_unused=True)
@@ -117,12 +113,12 @@ class _Case:
         dtypes = tuple(result.dtype for result in results)
         self.check_dtypes(dtypes[: len(dtypes) - self.count_written()], low)
         for result, want in zip(results, wanted, strict=True):
-            if (distance := _relative_error(result, want)) > _TOLERANCES[low]:
+            if (distance := relative_error([result], [want])) > _TOLERANCES[low]:
                 raise _FaultError(f"is {distance:.1%} away from its fp32 result")
         return dtypes
 
     def count_written(self) -> int:
-        return len(_floats([self.arguments.get(name) for name in self.written]))
+        return len(floats_in([self.arguments.get(name) for name in self.written]))
 
     def check_dtypes(self, dtypes: tuple[torch.dtype, ...], low: torch.dtype) -> None:
         narrow = {dtype for dtype in dtypes if dtype.itemsize == 2}
@@ -142,13 +138,3 @@ class _Case:
         return (
             f"In a {low} region on {self.device}, with {given}, {self.op.name()} {fault}\n{advice}"
         )
-
-
-def _relative_error(got: Tensor, want: Tensor) -> float:
-    """Elements that are not finite in fp32 either, such as masks, do not count."""
-    if got.shape != want.shape:
-        return math.inf
-    counted = want.isfinite()
-    got, want = (t.detach()[counted].cpu().double() for t in (got, want))
-    error: float = (got - want).norm().nan_to_num(math.inf, math.inf).item()
-    return error and error / max(float(want.norm()), 1e-300)

@@ -45,4 +45,10 @@ inline std::span<c10::IValue> arguments(Stack& stack, size_t count) {
   return std::span(stack).last(count);
 }
 
+/// Ends a call of an op that has one result.
+inline void replace_arguments(Stack& stack, size_t count, at::Tensor result) {
+  stack.resize(stack.size() - count);
+  stack.emplace_back(std::move(result));
+}
+
 }  // namespace castwise::dispatch

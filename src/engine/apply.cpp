@@ -42,11 +42,6 @@ void refuse_on_accelerators(c10::DeviceType device) {
       "binary_cross_entropy_with_logits or BCEWithLogitsLoss.");
 }
 
-void replace_arguments(dispatch::Stack& stack, size_t count, at::Tensor result) {
-  stack.resize(stack.size() - count);
-  stack.emplace_back(std::move(result));
-}
-
 }  // namespace
 
 void apply(const CastPlan& plan, AutocastDevice device, const c10::OperatorHandle& op,
@@ -60,14 +55,14 @@ void apply(const CastPlan& plan, AutocastDevice device, const c10::OperatorHandl
   if (plan.rule == Rule::kKeep) return dispatch::fall_through(op, device.key, keys, stack);
   if (plan.quirk == Quirk::kRefusedOnAccelerators) refuse_on_accelerators(device.type);
   if (plan.quirk == Quirk::kUnfusedEncoderLayer) {
-    return replace_arguments(stack, plan.argument_count, unfused_encoder_layer(args));
+    return dispatch::replace_arguments(stack, plan.argument_count, unfused_encoder_layer(args));
   }
 
   const c10::impl::ExcludeDispatchKeyGuard without_autocast(device.key);
   if (chooses_own_dtype(plan, args)) return op.callBoxed(stack);
   CastCall call(plan, device.type, args);
   if (at::Tensor result = call.try_directly(); result.defined()) {
-    return replace_arguments(stack, plan.argument_count, std::move(result));
+    return dispatch::replace_arguments(stack, plan.argument_count, std::move(result));
   }
   call.cast_arguments();
   op.callBoxed(stack);

@@ -67,6 +67,12 @@ std::vector<c10::OperatorHandle> all_ops() { return ops_starting_with(""); }
 std::vector<c10::OperatorHandle> find_overloads(std::string_view caller, std::string_view name) {
   const size_t dot = name.find('.');
   const std::string_view base = name.substr(0, dot);
+  const std::string_view wanted = name.substr(std::min(name.size(), base.size() + 1));
+  if (!wanted.empty()) {
+    const c10::OperatorName exact(std::string(base),
+                                  wanted == "default" ? "" : std::string(wanted));
+    if (const auto op = c10::Dispatcher::singleton().findSchema(exact)) return {*op};
+  }
   std::vector<c10::OperatorHandle> overloads = ops_starting_with(base);
   std::erase_if(overloads, [&](const auto& op) { return op.operator_name().name != base; });
   TORCH_CHECK_VALUE(!overloads.empty(), caller, ": ", describe_unknown(dot == 0 ? name : base));
@@ -79,13 +85,10 @@ std::vector<c10::OperatorHandle> find_overloads(std::string_view caller, std::st
   std::vector<std::string> valid;
   for (const c10::OperatorHandle& op : overloads) {
     const std::string& overload = op.operator_name().overload_name;
-    if (valid.emplace_back(overload.empty() ? "default" : overload) == name.substr(dot + 1)) {
-      return {op};
-    }
+    valid.push_back(overload.empty() ? "default" : overload);
   }
-  C10_THROW_ERROR(ValueError,
-                  c10::str(caller, ": ", base, " has no overload \"", name.substr(dot + 1),
-                           "\"; it has ", c10::Join(", ", valid)));
+  C10_THROW_ERROR(ValueError, c10::str(caller, ": ", base, " has no overload \"", wanted,
+                                       "\"; it has ", c10::Join(", ", valid)));
 }
 
 void check_arguments(std::string_view caller, const std::vector<c10::OperatorHandle>& overloads,

@@ -154,12 +154,12 @@ void merge(Statistics& total, const Statistics& part) {
   total.deviation += part.deviation;
 }
 
-double relative(double squared_error, double energy) {
+}  // namespace
+
+double relative_norm(double squared_error, double energy) {
   if (energy == 0) return squared_error == 0 ? 0 : 1;
   return std::sqrt(squared_error / energy);
 }
-
-}  // namespace
 
 void Statistics::add(const at::Tensor& tensor, const at::Tensor& reference, Binades* binades) {
   const at::Tensor own = readable(tensor);
@@ -184,13 +184,15 @@ void Statistics::add(const at::Tensor& tensor, const at::Tensor& reference, Bina
   count += own.numel();
 }
 
-double Statistics::error_against_reference() const { return relative(deviation, reference_energy); }
+double Statistics::error_against_reference() const {
+  return relative_norm(deviation, reference_energy);
+}
 
 double Statistics::estimated_error_against(const Statistics& reference) const {
   const auto squared = [](double a, double b) { return (a - b) * (a - b); };
-  return relative(std::inner_product(sketch.begin(), sketch.end(), reference.sketch.begin(), 0.0,
-                                     std::plus{}, squared),
-                  reference.energy);
+  return relative_norm(std::inner_product(sketch.begin(), sketch.end(), reference.sketch.begin(),
+                                          0.0, std::plus{}, squared),
+                       reference.energy);
 }
 
 bool is_measurable(const at::Tensor& tensor) {

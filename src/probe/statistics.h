@@ -38,6 +38,9 @@ struct Statistics {
   double deviation = 0;
 };
 
+/// From two sums of squares. Any error in what should be zero counts as 1.
+double relative_norm(double squared_error, double energy);
+
 /// Whether the values are plain numbers that `Statistics` can read.
 bool is_measurable(const at::Tensor& tensor);
 

@@ -11,14 +11,10 @@
 namespace castwise::quant {
 namespace {
 
+using dispatch::replace_arguments;
 using dispatch::Stack;
 using torch::autograd::AutogradContext;
 using torch::autograd::variable_list;
-
-void finish_call(Stack& stack, size_t arguments, at::Tensor result) {
-  stack.resize(stack.size() - arguments);
-  stack.emplace_back(std::move(result));
-}
 
 at::Tensor call_linear(Stack args) {
   static const auto op =
@@ -31,7 +27,7 @@ template <at::Tensor (Linear::*Method)() const>
 void linear_kernel(const c10::OperatorHandle& /*op*/, Stack* stack) {
   const c10::impl::ExcludeDispatchKeyGuard below(cpu::kAboveKernels);
   const Linear linear(dispatch::arguments(*stack, kLinearArguments));
-  finish_call(*stack, kLinearArguments, (linear.*Method)());
+  replace_arguments(*stack, kLinearArguments, (linear.*Method)());
 }
 
 /// A given compute dtype wins. It is the output's too, as the region's is for nn.Linear.
@@ -108,12 +104,12 @@ void linear_with_gradients(const c10::OperatorHandle& op, c10::DispatchKeySet ke
     return op.redispatchBoxed(keys & c10::after_ADInplaceOrView_keyset, stack);
   }
   const Stack given(args.begin(), args.end());
-  finish_call(*stack, kLinearArguments, Linear4bit::apply(input, bias, &given));
+  replace_arguments(*stack, kLinearArguments, Linear4bit::apply(input, bias, &given));
 }
 
 void dequantize_kernel(const c10::OperatorHandle& /*op*/, Stack* stack) {
   const auto args = dispatch::arguments(*stack, Weight::kArguments + 1);
-  finish_call(*stack, args.size(), dequantize(Weight(args), args.back().toScalarType()));
+  replace_arguments(*stack, args.size(), dequantize(Weight(args), args.back().toScalarType()));
 }
 
 /// For a weight from a file, whose values may be as wrong as its sizes.

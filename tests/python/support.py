@@ -28,10 +28,6 @@ def stock():
         castwise.install()
 
 
-def tensors_in(value):
-    return [leaf for leaf in pytree.tree_leaves(value) if isinstance(leaf, torch.Tensor)]
-
-
 def cast_floats(value, dtype):
     return pytree.tree_map_only(
         torch.Tensor, lambda t: t.to(dtype) if t.is_floating_point() else t, value

@@ -3,8 +3,10 @@
 import itertools
 
 import torch
-from support import BF16, FP16, FP32, tensors_in
+from support import BF16, FP16, FP32
 from torch.utils import _pytree as pytree
+
+from castwise._tensors import tensors_in
 
 
 def spread(samples, count):

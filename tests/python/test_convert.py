@@ -6,13 +6,14 @@ import io
 import pytest
 import torch
 import transformers
-from support import BF16, FP16, FP32, amp, assert_near, run_python, stock, tensors_in
+from support import BF16, FP16, FP32, amp, assert_near, run_python, stock
 from torch import nn
 from torch.export import Dim, export
 from typer.testing import CliRunner
 
 import castwise
 from castwise._graph.passes import count_casts
+from castwise._tensors import tensors_in
 from castwise.cli import app
 
 

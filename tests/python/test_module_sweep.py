@@ -4,9 +4,11 @@ import copy
 
 import pytest
 import torch
-from support import BF16, FP16, FP32, amp, tensors_in
+from support import BF16, FP16, FP32, amp
 from sweep import Inputs, disagreement, gradients, representable, spread
 from torch.testing._internal.common_modules import module_db
+
+from castwise._tensors import tensors_in
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 

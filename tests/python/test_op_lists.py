@@ -2,10 +2,11 @@
 
 import pytest
 import torch
-from support import FP32, cast_floats, stock, tensors_in
+from support import FP32, cast_floats, stock
 from torch.testing._internal.autocast_test_lists import AutocastCPUTestLists, AutocastTestLists
 
 import castwise
+from castwise._tensors import tensors_in
 
 MODULES = {"torch": torch, "nn": torch._C._nn, "linalg": torch._C._linalg, "methods": None}
 LISTS = {"cpu": AutocastCPUTestLists, "cuda": AutocastTestLists}

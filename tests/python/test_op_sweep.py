@@ -1,16 +1,19 @@
 """PyTorch's own operator samples, with 16-bit and mixed inputs."""
 
 import logging
+from unittest import mock
 
 import pytest
 import torch
-from support import BF16, FP16, FP32, amp, tensors_in
+import torch.nn.functional as F
+from support import BF16, FP16, FP32, amp
 from sweep import Inputs, disagreement, gradients, spread
 from torch._subclasses import FakeTensorMode
 from torch.testing._internal import common_methods_invocations as invocations
 from torch.utils import _pytree as pytree
 
 from castwise._spy import region_on_any_device
+from castwise._tensors import tensors_in
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -59,14 +62,28 @@ def check_values(op, mix, got, want, tolerance=3e-2, floor=1e-6):
         assert disagreement(got, want, tolerance, floor) is None, mix
 
 
-def check_forward_and_backward(op, inputs, device="cpu"):
+def in_fp32(op, inputs):
+    """The result, and the gradients if the op has any."""
     args, kwargs, trainable = inputs.build(with_grad=True)
     want = seeded(op.op, *args, **kwargs)
     try:
-        wanted_gradients = gradients(want, trainable)
+        return want, gradients(want, trainable)
     except (RuntimeError, NotImplementedError):
-        wanted_gradients = None
+        return want, None
+
+
+def with_logits_in(low):
+    """Samples have logits over 200, whose rounding to bf16 alone moves a loss by 20%."""
+    linear = F.linear
+    return mock.patch.object(F, "linear", lambda *args: linear(*args).to(low).float())
+
+
+def check_forward_and_backward(op, inputs, device="cpu"):
+    want, wanted_gradients = in_fp32(op, inputs)
     for low in (BF16, FP16):
+        if op.name == "nn.functional.linear_cross_entropy":
+            with with_logits_in(low):
+                want, wanted_gradients = in_fp32(op, inputs)
         for mix in inputs.mixes(low):
             args, kwargs, trainable = inputs.build(mix, with_grad=True)
             with torch.autocast(device, dtype=low):

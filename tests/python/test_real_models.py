@@ -7,7 +7,7 @@ import torch
 import transformers
 from support import amp, pretrained, stock
 
-from castwise.bench.measure import relative_error
+from castwise._tensors import relative_error
 
 ROOT = Path(__file__).parents[2]
 

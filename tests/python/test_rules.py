@@ -5,9 +5,11 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
-from support import BF16, FP16, FP32, amp, assert_near, run_like_fp32, tensors_in
+from support import BF16, FP16, FP32, amp, assert_near, run_like_fp32
 from torch import distributions, nn
 from torch.nn.utils import rnn
+
+from castwise._tensors import tensors_in
 
 
 @pytest.fixture

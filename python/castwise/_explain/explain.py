@@ -6,8 +6,9 @@ from torch import Tensor, nn
 
 from castwise._engine import check_region_dtype, engine_in_force
 from castwise._explain.report import Report
-from castwise._explain.subject import Loss, Subject, relative_error, users_line
+from castwise._explain.subject import Loss, Subject, users_line
 from castwise._native import native
+from castwise._tensors import worst_error
 
 
 def explain(
@@ -35,4 +36,4 @@ def examine(subject: Subject, dtype: torch.dtype) -> tuple[Report, list[Tensor]]
     reference = subject.run(None, probe, native.Run.FP32)
     outputs = subject.run(dtype, probe, native.Run.AUTOCAST)
     name = type(subject.model).__name__
-    return Report.of(name, dtype, relative_error(outputs, reference), probe.report()), reference
+    return Report.of(name, dtype, worst_error(outputs, reference), probe.report()), reference

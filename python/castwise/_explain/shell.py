@@ -8,11 +8,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from castwise import _programs
+from castwise import _pretrained, _programs
 from castwise._explain.explain import explain
 from castwise._explain.text import headline
 from castwise._plan import Plan
-from castwise.bench import workloads
 
 Example = tuple[nn.Module, tuple[Any, ...], dict[str, Any]]
 
@@ -38,7 +37,7 @@ def of_program(path: Path) -> Example:
 
 def of_pretrained(name: str, text: str) -> Example:
     """A language model gets real text, because outliers depend on the input."""
-    model = workloads.load_pretrained(name, workloads.Task.INFER)
+    model = _pretrained.load(name)
     import transformers
 
     torch.manual_seed(0)
@@ -51,7 +50,7 @@ def of_pretrained(name: str, text: str) -> Example:
         if sample.numel() == 0:
             raise ValueError(f"the tokenizer of {name!r} finds no token in the text")
     else:
-        sample, _ = workloads.made_up_signal(name, model, 1, 128)
+        sample, _ = _pretrained.made_up_signal(name, model, 1, 128)
     kwargs = {model.main_input_name: sample}
     if model.config.is_encoder_decoder and model.can_generate():
         kwargs["decoder_input_ids"] = model.generate(sample, max_new_tokens=16, do_sample=False)

@@ -1,7 +1,6 @@
 """A model with one batch, which can be run again and again without a trace."""
 
 import contextlib
-import math
 import os
 import sys
 from collections.abc import Callable, Iterator, Mapping
@@ -10,11 +9,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils import _pytree as pytree
 
 from castwise import _select
 from castwise._keep_fp32 import keep_fp32
 from castwise._native import native
+from castwise._tensors import floats_in, tensors_in
 from castwise.nn import Linear4bit
 
 Loss = Callable[[Any], Tensor]
@@ -30,20 +29,6 @@ def users_line() -> str:
         frame = frame.f_back
     line = f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else ""
     return line.encode(errors="replace").decode()
-
-
-def relative_error(outputs: list[Tensor], reference: list[Tensor]) -> float:
-    """Of the worst output. What is not finite in fp32 either does not count."""
-    if [t.shape for t in outputs] != [t.shape for t in reference]:
-        return math.inf
-    errors = [0.0]
-    for ours, theirs in zip(outputs, reference, strict=True):
-        counted = theirs.isfinite()
-        distance, size = (
-            t.where(counted, 0).norm(dtype=torch.float64).item() for t in (ours - theirs, theirs)
-        )
-        errors.append(distance / (size or 1) if math.isfinite(distance) else math.inf)
-    return max(errors)
 
 
 class Subject:
@@ -68,7 +53,7 @@ class Subject:
                 layer._quantised()  # Its first call would, and the first run must change nothing.
         self.caller, self.model, self.loss = caller, model, loss
         self.args, self.kwargs = tuple(args), dict(kwargs or {})
-        given = _tensors((self.args, self.kwargs))
+        given = tensors_in((self.args, self.kwargs))
         self.leaves = [t for t in (*model.parameters(), *given) if t.requires_grad]
         self.devices = {t.device for t in (*model.parameters(), *model.buffers(), *given)}
         #: Whether a run may write to a tensor that was there before it.
@@ -100,7 +85,7 @@ class Subject:
                     with self._region(None):
                         self._backward(result)
             # Copies, because an output may be an input or a buffer that is about to be restored.
-            return [t.detach().clone() for t in _tensors(result) if t.is_floating_point()]
+            return [t.detach().clone() for t in floats_in(result)]
 
     def _backward(self, loss: object) -> None:
         if not isinstance(loss, Tensor) or loss.numel() != 1:
@@ -132,10 +117,6 @@ class Subject:
 def _rebind(buffers: Any, before: dict[str, Any]) -> None:
     for name, tensor in before.items():
         buffers[name] = tensor
-
-
-def _tensors(value: object) -> list[Tensor]:
-    return [leaf for leaf in pytree.tree_leaves(value) if isinstance(leaf, Tensor)]
 
 
 @contextlib.contextmanager

@@ -7,10 +7,11 @@ from torch import Tensor, nn
 
 from castwise._engine import check_region_dtype, engine_in_force
 from castwise._explain.explain import examine
-from castwise._explain.subject import Subject, relative_error
+from castwise._explain.subject import Subject
 from castwise._native import native
 from castwise._plan import Plan
 from castwise._progress import status
+from castwise._tensors import worst_error
 
 Kwargs = Mapping[str, Any]
 
@@ -51,7 +52,7 @@ def tune(
                 show(f"Trial {len(errors)}: {len(names)} of {len(ranked)} modules in fp32")
                 with Plan(sorted(names)).apply(model):
                     runs = (each.run(dtype, probe, native.Run.UNMEASURED) for each in subjects)
-                    errors[names] = max(map(relative_error, runs, references))
+                    errors[names] = max(map(worst_error, runs, references))
             return errors[names]
 
         found = native.minimal_subset(len(ranked), lambda chosen: error_with(chosen) <= tolerance)

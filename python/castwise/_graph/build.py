@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch.utils import _pytree as pytree
 
 aten = torch.ops.aten
 #: A node, or for an op with several results a sequence of nodes.
@@ -14,10 +13,6 @@ Value = Any
 
 def fake_of(value: Value) -> Any:
     return fx.map_arg(value, lambda node: node.meta.get("val"))
-
-
-def tensors_in(value: object) -> list[Tensor]:
-    return [leaf for leaf in pytree.tree_leaves(value) if isinstance(leaf, Tensor)]
 
 
 def is_float(value: object) -> bool:

@@ -9,8 +9,9 @@ import torch
 from torch import fx
 
 from castwise._graph import build
-from castwise._graph.build import Value, aten, fake_of, is_float, nodes_in, tensors_in
+from castwise._graph.build import Value, aten, fake_of, is_float, nodes_in
 from castwise._graph.record import Recorder, Regions, rule_of
+from castwise._tensors import tensors_in
 
 
 class ConversionError(ValueError):

@@ -11,9 +11,10 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils import _pytree as pytree
 
 from castwise._graph import build
-from castwise._graph.build import aten, fake_of, is_float, nodes_in, tensors_in
+from castwise._graph.build import aten, fake_of, is_float, nodes_in
 from castwise._graph.record import is_composite, rule_of
 from castwise._native import native
+from castwise._tensors import tensors_in
 
 Kind = native.Kind
 _DTYPES = {

@@ -12,8 +12,9 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 
 from castwise._graph import build, passes
-from castwise._graph.build import fake_of, is_float, tensors_in
+from castwise._graph.build import fake_of, is_float
 from castwise._graph.lower import Lowering
+from castwise._tensors import tensors_in
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,10 +22,6 @@ class Conversion:
     program: ExportedProgram
     casts_before_passes: int
     casts: int
-
-
-def module_names(program: ExportedProgram) -> set[str]:
-    return {entry.fqn for entry in program.module_call_graph}
 
 
 def convert_program(

@@ -11,9 +11,10 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from castwise._graph import build
-from castwise._graph.build import Value, aten, fake_of, tensors_in
+from castwise._graph.build import Value, aten, fake_of
 from castwise._native import native
 from castwise._spy import region_on_any_device
+from castwise._tensors import tensors_in
 
 #: The region's dtype on each device that has autocast on.
 Regions = Mapping[str, torch.dtype]

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 import torch
 
 from castwise._engine import install, is_installed, uninstall
+from castwise._tensors import relative_error
 from castwise.bench.workloads import Region, Workload
 
 ENGINES = ("fp32", "stock", "castwise")
@@ -77,14 +78,6 @@ def compare(
         )
         for name in ENGINES
     ]
-
-
-def relative_error(outputs: list[torch.Tensor], reference: list[torch.Tensor]) -> float:
-    def norm(tensors: Iterator[torch.Tensor]) -> float:
-        return math.hypot(*(float(tensor.norm(dtype=torch.float64)) for tensor in tensors))
-
-    differences = (ours - theirs for ours, theirs in zip(outputs, reference, strict=True))
-    return norm(differences) / (norm(iter(reference)) or math.nan)
 
 
 def _time(workload: Workload, region: Region) -> float:

@@ -4,12 +4,13 @@ import enum
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import nn
 from torch.nn import functional
 
+from castwise import _pretrained
+from castwise._errors import first_line
 from castwise.bench import builtin
 
 Region = AbstractContextManager[object]
@@ -22,10 +23,6 @@ class Task(enum.StrEnum):
     INFER = "infer"
     TRAIN = "train"
     GENERATE = "generate"
-
-
-class WorkloadError(Exception):
-    """The model, task, sizes and device do not go together."""
 
 
 @dataclass(frozen=True)
@@ -48,17 +45,18 @@ class _Subject:
 def build(
     name: str | None, task: Task, device: str, batch: int | None = None, length: int | None = None
 ) -> Workload:
+    """Raises ValueError if the model, task, sizes and device do not go together."""
     try:
         target = torch.empty(0, device=device).device
     except (RuntimeError, AssertionError, ImportError) as error:
-        raise WorkloadError(f"cannot use the device {device!r}: {_first_line(error)}") from error
+        raise ValueError(f"cannot use the device {device!r}: {first_line(error)}") from error
     batch = batch or (1 if task is Task.GENERATE else 2)
     length = length or (32 if task is Task.GENERATE else 128)
     torch.manual_seed(0)
     if name is None:
         subject = _built_in(task, target, batch, length)
     else:
-        subject = _pretrained(name, task, target, batch, length)
+        subject = _from_hub(name, task, target, batch, length)
 
     subject.model.train(task is Task.TRAIN)
     if task is Task.TRAIN:
@@ -103,7 +101,7 @@ def _tokens(
 ) -> tuple[torch.Tensor, str]:
     prompt = PROMPT_LENGTH if task is Task.GENERATE else 0
     if positions is not None and 0 < positions < prompt + length:
-        raise WorkloadError(f"the model takes {positions} tokens at most, not {prompt + length}")
+        raise ValueError(f"the model takes {positions} tokens at most, not {prompt + length}")
     tokens = torch.randint(vocabulary, (batch, prompt or length))
     return tokens, f"{batch} x {length} {'new ' * bool(prompt)}tokens"
 
@@ -114,15 +112,17 @@ def _built_in(task: Task, device: torch.device, batch: int, length: int) -> _Sub
     return _Subject(model, inputs, lambda: model(tokens), lambda: model.generate(tokens, length))
 
 
-def _pretrained(name: str, task: Task, device: torch.device, batch: int, length: int) -> _Subject:
-    model = load_pretrained(name, task).to(device)
+def _from_hub(name: str, task: Task, device: torch.device, batch: int, length: int) -> _Subject:
+    model = _pretrained.load(name).to(device)
+    if task is Task.GENERATE and not model.can_generate():
+        raise ValueError(f"{name} cannot generate; try --task infer")
     config, kind = model.config, model.main_input_name
     if kind == "input_ids":
         text = config.get_text_config()
         positions = getattr(text, "max_position_embeddings", None)
         sample, inputs = _tokens(task, batch, length, text.vocab_size, positions)
     else:
-        sample, inputs = made_up_signal(name, model, batch, length)
+        sample, inputs = _pretrained.made_up_signal(name, model, batch, length)
     sample = sample.to(device)
 
     runner = model
@@ -136,46 +136,3 @@ def _pretrained(name: str, task: Task, device: torch.device, batch: int, length:
         return first
 
     return _Subject(model, inputs, lambda: runner(sample)[0], generate)
-
-
-def made_up_signal(name: str, model: Any, batch: int, length: int) -> tuple[torch.Tensor, str]:
-    """Noise for a transformers model of images or sound, and what it is in words."""
-    config, kind = model.config, model.main_input_name
-    if kind == "pixel_values":
-        side = getattr(config, "image_size", 224)
-        sample = torch.randn(batch, getattr(config, "num_channels", 3), side, side)
-        inputs = f"{batch} images"
-    elif kind == "input_features" and hasattr(config, "max_source_positions"):
-        sample = torch.randn(batch, config.num_mel_bins, 2 * config.max_source_positions)
-        inputs = f"{batch} spectrograms"
-    elif kind == "input_values":
-        sample, inputs = torch.randn(batch, 320 * length), f"{batch} x {320 * length} samples"
-    else:
-        raise WorkloadError(f"cannot make up the input {kind!r} that {name} takes")
-    return sample, inputs
-
-
-def load_pretrained(name: str, task: Task) -> Any:
-    try:
-        import transformers
-    except ImportError as error:
-        raise WorkloadError("--model needs transformers: pip install transformers") from error
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
-    try:
-        config = transformers.AutoConfig.from_pretrained(name)
-        saved_as = getattr(transformers, (config.architectures or [""])[0], transformers.AutoModel)
-        # A masked language model's head serves only its pretraining.
-        is_encoder = saved_as.__name__.endswith(("ForMaskedLM", "ForPreTraining"))
-        model = (transformers.AutoModel if is_encoder else saved_as).from_pretrained(
-            name, dtype=torch.float32
-        )
-    except (OSError, ValueError) as error:
-        raise WorkloadError(f"cannot load the model {name!r}: {_first_line(error)}") from error
-    if task is Task.GENERATE and not model.can_generate():
-        raise WorkloadError(f"{name} cannot generate; try --task infer")
-    return model
-
-
-def _first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0]
