@@ -76,5 +76,31 @@ TEST(FourBit, ProductsAgreeWithFp64) {
   }
 }
 
+TEST(FourBit, EachWeightIsRoundedAsByACast) {
+  Random random(6);
+  constexpr int64_t kCols = 48;
+  constexpr int64_t kDepth = 32;
+  RandomWeight weight(kCols * kDepth, 5, false, random);
+  // Times the code of 1, these are ties in both directions, and the ends of the range.
+  std::ranges::copy(std::array{0x1.01p0F, 0x1.03p0F, 0x1.ffp0F, 0x1.002p0F, 3e38F, 1e-30F, 0.0F},
+                    weight.absmax.begin());
+  for (int64_t col = 0; col < kCols; ++col) weight.packed[col * kDepth / 2] = 0xF0;
+  const Matrix b{&weight.coded, Element::kFourBit, 1, kDepth};
+  for (const Kernels* kernels : runnable_kernels()) {
+    for (const Element precision : {Element::kBf16, Element::kFp16}) {
+      weight.absmax[4] = precision == Element::kBf16 ? 3e38F : 65000;
+      for (int64_t at = 0; at < kDepth; ++at) {
+        Buffer a(1, kDepth, precision, Layout::kRows, [&](int64_t, int64_t i) { return i == at; });
+        Buffer out(1, kCols, precision, Layout::kRows, [](int64_t, int64_t) { return kNan; });
+        matmul({precision, 1, kCols, kDepth, a.matrix(), b, {}, out.matrix()}, {}, *kernels);
+        for (int64_t col = 0; col < kCols; ++col) {
+          ASSERT_EQ(out.at(0, col), rounded(weight.coded.at(col * kDepth + at), precision))
+              << kernels->name << ", element " << at << " of column " << col;
+        }
+      }
+    }
+  }
+}
+
 }  // namespace
 }  // namespace castwise::cpu::test

@@ -65,8 +65,8 @@ CASTWISE_INLINE Floats in_register(Floats value) {
   return value;
 }
 
-/// Rows that share one decoding. Two streams of them and their tables fill the registers.
-constexpr int kCodedRowsAtOnce = kLanes == 16 ? 8 : 4;
+/// Rows that share one decoding. Their totals and the tables fill the registers.
+constexpr int kCodedRowsAtOnce = 8;
 /// Columns whose totals wait in L1 while the depth is taken in pieces.
 constexpr int64_t kCodedCols = 16;
 
@@ -83,7 +83,7 @@ struct CodedColumns {
 /// `a` has a vector of each row in turn, so that one pointer walks them all.
 template <class Decoder, int Rows>
 void dot_coded_columns(const Floats* a, const CodedColumns b, float* sums) {
-  constexpr int kColumns = kLanes == 16 && Rows <= 4 ? 4 : 2;
+  constexpr int kColumns = (kLanes == 16 ? 2 : 1) * (Rows <= 4 ? 2 : 1);
   constexpr int64_t kStep = format::kSmallestBlock;
   constexpr int kPerLane = Decoder::kElements / kLanes;
   const auto values = load<Table>(b.values);
