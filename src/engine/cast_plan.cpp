@@ -4,7 +4,7 @@
 
 #include <algorithm>
 
-#include "engine/direct_rows.h"
+#include "engine/by_rows.h"
 
 namespace castwise::engine {
 namespace {
@@ -53,7 +53,7 @@ CastPlan::CastPlan(const c10::FunctionSchema& schema, const policy::Policy& poli
   if (rule == Rule::kLower && policy.args.empty() && schema.overload_name().empty()) {
     direct = find_direct_op(name);
   } else if (rule == Rule::kFp32 && policy.built_in && form_of(schema) == policy::Form::kReturns) {
-    direct = find_row_op(name);
+    direct = name.ends_with("softmax") ? find_softmax(name) : find_norm(name);
   }
 
   for (size_t index = 0; index < argument_count; ++index) {
