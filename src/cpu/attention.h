@@ -25,6 +25,16 @@ struct Attention {
   int64_t first_position = 0;
 };
 
+/// The backward pass of a whole head. Each gradient has the shape of its matrix; those of the
+/// inputs are of the head's precision or, unrounded, fp32.
+struct AttentionGradients {
+  Attention head;
+  Matrix of_out;  // With any strides.
+  Matrix of_query;
+  Matrix of_key;
+  Matrix of_value;
+};
+
 /// The most queries that `Kernels::attend` takes. Their sums stay in L2.
 constexpr int64_t kMostQueries = 512;
 /// Up to this many queries read keys and values in place. More are worth packing them for.

@@ -32,6 +32,7 @@ struct Kernels {
 
   /// These run on the calling thread.
   void (*attend)(const Attention&);
+  void (*attend_backward)(const AttentionGradients&);
   void (*depthwise)(const Depthwise&);
 
   /// Writes `count` consecutive elements in fp32, on the calling thread.

@@ -114,17 +114,27 @@ def test_flash_attention_agrees_with_fp64(
         mask = 3 * torch.randn([sizes[letter] for letter in mask_shape])
         mask = mask.masked_fill(mask < -1, -torch.inf).to(torch.float32 if mask_is_wide else dtype)
     flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
-    out, logsumexp = flash(q, k, v, is_causal=causal, attn_mask=mask)
+    inputs = [t.detach().requires_grad_() for t in (q, k, v)]
+    out, logsumexp = flash(*inputs, is_causal=causal, attn_mask=mask)
 
-    k, v = (t.double().repeat_interleave(heads[0] // heads[1], 1) for t in (k, v))
-    scores = q.double() @ k.mT / width**0.5 + (0 if mask is None else mask)
+    exact = [t.double().requires_grad_() for t in (q, k, v)]
+    k, v = (t.repeat_interleave(heads[0] // heads[1], 1) for t in exact[1:])
+    scores = exact[0] @ k.mT / width**0.5 + (0 if mask is None else mask)
     if causal:
         scores = scores.masked_fill(~torch.ones(queries, keys).bool().tril(), -torch.inf)
-    weights = scores.softmax(-1).nan_to_num()  # A query that sees no key gives zeros.
+    weights = torch._safe_softmax(scores, -1)  # A query that sees no key gives zeros.
     assert out.stride() == torch.empty_like(q).stride()
     bound = torch.finfo(dtype).eps * (weights @ v.abs()) + 1e-7
     assert ((out - weights @ v).abs() <= bound).all()
     assert torch.allclose(logsumexp.double(), scores.logsumexp(-1).nan_to_num(neginf=0), atol=1e-4)
+
+    seed = torch.randn(out.shape).to(dtype)
+    found = torch.autograd.grad(out, inputs, seed)
+    wanted = torch.autograd.grad(weights @ v, exact, seed.double())
+    for ours, theirs in zip(found, wanted, strict=True):
+        assert ours.transpose(1, 2).is_contiguous()  # As compiled code expects.
+        # Where one key has all the weight, the gradient is what two terms of size 1 cancel to.
+        assert (ours - theirs).norm() <= torch.finfo(dtype).eps * (theirs.norm() + seed.norm())
 
 
 @pytest.mark.parametrize("queries", [1, 70])
@@ -132,7 +142,10 @@ def test_attention_passes_nan_on_and_keeps_a_huge_mask_finite(queries, low):
     q, k, v = (torch.randn(1, 2, count, 16).to(low) for count in (queries, 200, 200))
     k[0, 1, 150, 3] = torch.nan
     mask = torch.full((queries, 200), torch.finfo(torch.float32).min)
-    out = F.scaled_dot_product_attention(q, k, v, mask)
+    out = F.scaled_dot_product_attention(q.requires_grad_(), k, v, mask)
+    out.sum().backward()
+    assert q.grad[0, 1].isnan().all()
+    assert q.grad[0, 0].isfinite().all()
     assert out[0, 1].isnan().all()
     assert torch.allclose(out[0, 0].float(), v[0, 0].float().mean(0), atol=2e-3)
 
@@ -184,6 +197,23 @@ def test_norms_and_softmax_of_large_inputs_give_the_bits_of_casting_by_hand(op, 
         return first, *torch.autograd.grad(again.float().square().sum(), x)
 
     assert all(map(torch.equal, derivatives(got), derivatives(want)))
+
+
+@pytest.mark.parametrize("trained", ["w", "b", "xwb"])
+@pytest.mark.parametrize("create_graph", [False, True])
+def test_layer_norm_of_a_large_input_trains_without_an_fp32_copy(trained, create_graph, low):
+    x, w, b = torch.randn(3, 401, 1001).to(low), torch.randn(1001), torch.randn(1001)
+    sources = [{"x": x, "w": w, "b": b}[name].requires_grad_() for name in trained]
+    with amp(low):
+        got = F.layer_norm(x, w.shape, w, b)
+    assert "WideningLayerNorm" in got.grad_fn.name()
+    want, seed = F.layer_norm(x.float(), w.shape, w, b), torch.randn(x.shape)
+    found, wanted = (
+        torch.autograd.grad(out, sources, seed, create_graph=create_graph) for out in (got, want)
+    )
+    for ours, theirs in zip(found, wanted, strict=True):
+        assert ours.dtype == theirs.dtype
+        assert (ours - theirs).norm() <= 1e-5 * theirs.norm()
 
 
 @pytest.mark.parametrize("approximate", ["none", "tanh"])

@@ -11,8 +11,28 @@
 
 namespace castwise::cpu::CASTWISE_ISA {
 
-/// Writes a head's output as the end of a product with no addend.
-CASTWISE_INLINE Product output_of(const Attention& head) { return {.out = head.out}; }
+/// Up to kLanes values of a mask, along the keys.
+template <Element Precision>
+CASTWISE_INLINE Floats read_mask(const Matrix& mask, int64_t count) {
+  if (mask.element == Element::kFp32) {
+    return read_some<RoundingReader<Element::kFp32>>(static_cast<float*>(mask.data),
+                                                     mask.col_stride, count);
+  }
+  return read_some<NarrowReader<Precision>>(static_cast<uint16_t*>(mask.data), mask.col_stride,
+                                            count);
+}
+
+/// Writes sums that have a row of kSlabCols for each dimension, and a token to a lane.
+template <Element Precision>
+void write_lines(const Floats* sums, int64_t width, int64_t tokens, const Matrix& target,
+                 float factor = 1) {
+  for (int64_t dim = 0; dim < width; dim += kSlabRows) {
+    finish_tile<Precision, kSlabRows, kSlabCols>(
+        {.out = target.transposed(), .alpha = factor},
+        {reinterpret_cast<const float*>(sums) + dim * kSlabCols, kSlabCols, dim, 0,
+         lesser(kSlabRows, width - dim), tokens});
+  }
+}
 
 CASTWISE_INLINE void set_logsumexp(const Attention& head, int64_t query, float peak, float total) {
   *static_cast<float*>(head.logsumexp.from(query, 0).data) =
@@ -35,14 +55,15 @@ class BlockedAttention {
 
   void run() {
     for (int64_t slab = 0; slab < slabs_; ++slab) {
-      pack<Route>({head_.query, slab * kSlabCols, queries_in(slab), 0, head_.width}, queries(slab));
+      pack_slab<Route>({head_.query, slab * kSlabCols, queries_in(slab), 0, head_.width},
+                       queries(slab));
     }
     for (Floats& peak : peaks_) peak = broadcast(kMinusInfinity);
 
     for (int64_t key = 0; key < keys_seen(slabs_ - 1); key += kKeys) {
       const int64_t count = lesser(kKeys, head_.keys - key);
-      pack<Route>({head_.key, key, count, 0, head_.width}, keys_.as<Words>());
-      pack<Route>({head_.value.transposed(), 0, head_.width, key, count}, values_.as<Words>());
+      pack_slab<Route>({head_.key, key, count, 0, head_.width}, keys_.as<Words>());
+      pack_slab<Route>({head_.value.transposed(), 0, head_.width, key, count}, values_.as<Words>());
       for (int64_t slab = 0; slab < slabs_; ++slab) {
         if (key < keys_seen(slab)) add_keys(slab, key, count);
       }
@@ -57,18 +78,6 @@ class BlockedAttention {
   /// Keys to a step. Their scores take 32 KB.
   static constexpr int64_t kKeys = 128;
   static constexpr int64_t kStrips = kSlabCols / kLanes;
-
-  template <class Packing>
-  static void pack(const Piece& piece, Words* slab) {
-    pack_slab<Packing>(piece, slab, [](Words*, int64_t, int64_t, int64_t) {});
-  }
-
-  /// The vector at one depth of a packed slab of `strips` strips.
-  template <class Packing>
-  static CASTWISE_INLINE Words& cell(Words* slab, int64_t strips, int64_t strip, uint64_t at) {
-    return slab[(at / kBlockDepth<Packing> * strips + strip) * kStripSize<Packing> +
-                at % kBlockDepth<Packing> / Packing::kCellDepth];
-  }
 
   int64_t queries_in(int64_t slab) const {
     return lesser(kSlabCols, head_.queries - slab * kSlabCols);
@@ -96,8 +105,9 @@ class BlockedAttention {
                           reinterpret_cast<float*>(scores_), true, none);
     if (head_.mask.data != nullptr) {
       const Piece mask{head_.mask, slab * kSlabCols, lines, first_key, count};
-      (head_.mask.element == Element::kFp32 ? pack<MaskRoute>
-                                            : pack<FloatRoute<Precision>>)(mask, mask_.as<Words>());
+      (head_.mask.element == Element::kFp32
+           ? pack_slab<MaskRoute>
+           : pack_slab<FloatRoute<Precision>>)(mask, mask_.as<Words>());
     }
     for (int64_t strip = 0; strip < strips; ++strip) {
       const int64_t position = head_.first_position + slab * kSlabCols + strip * kLanes;
@@ -122,7 +132,7 @@ class BlockedAttention {
         const auto first_to_see = static_cast<int32_t>(key - diagonal);
         score = lane_numbers() < first_to_see ? broadcast(kMinusInfinity) : score;
       }
-      if (has_mask) score += bits_as<Floats>(cell<MaskRoute>(mask, strips, strip, key));
+      if (has_mask) score += bits_as<Floats>(cell_at<MaskRoute>(mask, strips, strip, key));
       scores_[key][strip] = score;
       const Floats peak = greater(score, peaks[0]);  // Two chains hide the latency.
       peaks[0] = peaks[1];
@@ -149,7 +159,7 @@ class BlockedAttention {
         if constexpr (Route::kCellDepth > 1)
           weights[i] = RoundingReader<Precision>::stored(weights[i]);
       }
-      cell<Route>(packed, strips, strip, key) = Route::cell_of(weights);
+      cell_at<Route>(packed, strips, strip, key) = Route::cell_of(weights);
     }
     const Floats shrink = exp_of_negative(old_peak - offset);
     totals_[slab * kStrips + strip] = totals_[slab * kStrips + strip] * shrink + total;
@@ -168,12 +178,7 @@ class BlockedAttention {
       if (i % kLanes == 0) scale_outputs(slab, i / kLanes, 1 / divisor_for(totals_[strip]));
       set_logsumexp(head_, first + i, peaks_[strip][i % kLanes], totals_[strip][i % kLanes]);
     }
-    for (int64_t dim = 0; dim < head_.width; dim += kSlabRows) {
-      finish_tile<Precision, kSlabRows, kSlabCols>(
-          output_of(head_).transposed(),
-          {reinterpret_cast<float*>(outputs(slab) + dim * kStrips), kSlabCols, dim, first,
-           lesser(kSlabRows, head_.width - dim), queries_in(slab)});
-    }
+    write_lines<Precision>(outputs(slab), head_.width, queries_in(slab), head_.out.from(first, 0));
   }
 
   const Attention& head_;
@@ -201,14 +206,8 @@ void attend_one(const Attention& head, int64_t query) {
   Floats peaks = broadcast(kMinusInfinity);
   for (int64_t key = 0; key < keys; key += kLanes) {
     Floats score = load<Floats>(scores + key) * head.scale;
-    if (head.mask.data != nullptr) {
-      const Matrix mask = head.mask.from(query, key);
-      score +=
-          mask.element == Element::kFp32
-              ? read_some<RoundingReader<Element::kFp32>>(static_cast<float*>(mask.data),
-                                                          mask.col_stride, keys - key)
-              : read_some<Reader>(static_cast<uint16_t*>(mask.data), mask.col_stride, keys - key);
-    }
+    if (head.mask.data != nullptr)
+      score += read_mask<Precision>(head.mask.from(query, key), keys - key);
     const auto present = static_cast<int32_t>(lesser(keys - key, kLanes));
     score = lane_numbers() < present ? score : broadcast(kMinusInfinity);
     store(scores + key, score);

@@ -1,5 +1,6 @@
 // Compiled once for each instruction set, into the namespace CASTWISE_ISA.
 #include "cpu/kernel/attention.h"
+#include "cpu/kernel/attention_backward.h"
 #include "cpu/kernel/depthwise.h"
 #include "cpu/kernel/few_rows.h"
 #include "cpu/kernel/few_rows_coded.h"
@@ -44,6 +45,10 @@ extern const Kernels kKernels{
     .int16_route = nullptr,
 #endif
     .attend = by_precision<attend<kBf16>, attend<kFp16>>,
+    .attend_backward =
+        [](const AttentionGradients& job) {
+          (job.head.precision == kBf16 ? attend_backward<kBf16> : attend_backward<kFp16>)(job);
+        },
     .depthwise = by_precision<depthwise<kBf16>, depthwise<kFp16>>,
     .decode = decode,
 };

@@ -183,6 +183,19 @@ void pack_slab(const Piece& piece, Words* slab, const Seal& seal) {
   });
 }
 
+/// The same, for a route that has nothing to seal.
+template <class Route>
+void pack_slab(const Piece& piece, Words* slab) {
+  pack_slab<Route>(piece, slab, [](Words*, int64_t, int64_t, int64_t) {});
+}
+
+/// The vector at one depth of a packed slab of `strips` strips.
+template <class Route>
+CASTWISE_INLINE Words& cell_at(Words* slab, int64_t strips, int64_t strip, uint64_t at) {
+  return slab[(at / kBlockDepth<Route> * strips + strip) * kStripSize<Route> +
+              at % kBlockDepth<Route> / Route::kCellDepth];
+}
+
 /// Pulls the next piece into L2 a few cache lines at a time, between tiles, so that weights arrive
 /// from memory while the arithmetic runs instead of before it.
 class Prefetcher {

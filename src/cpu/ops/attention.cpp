@@ -37,14 +37,71 @@ struct Heads {
         batch_stride(stride_from_end(tensor, 4)),
         head_stride(stride_from_end(tensor, 3)) {}
 
-  Matrix at(int64_t batch, int64_t head, int64_t row) const {
-    return first.advanced(batch * batch_stride + head * head_stride).from(row, 0);
+  Matrix at(int64_t batch, int64_t head) const {
+    return first.advanced(batch * batch_stride + head * head_stride);
   }
 
   Matrix first;
   int64_t batch_stride = 0;
   int64_t head_stride = 0;
 };
+
+/// The arguments that both passes have.
+struct Operands {
+  /// `options` are dropout_p, is_causal, attn_mask and scale.
+  Operands(std::span<const c10::IValue> tensors, std::span<const c10::IValue> options)
+      : query(tensors[0].toTensor()),
+        key(tensors[1].toTensor()),
+        value(tensors[2].toTensor()),
+        mask(options[2].isTensor() ? options[2].toTensor() : at::Tensor{}),
+        dropout(options[0].toDouble()),
+        causal(options[1].toBool()),
+        scale(options[3].toOptional<double>()) {}
+
+  bool is_valid() const {
+    return are_valid(query, key, value) && dropout == 0 &&
+           (!mask.defined() || is_valid_mask(mask, query, key.size(2)));
+  }
+
+  /// A function from a batch and a head to their Attention.
+  auto heads(const at::Tensor& out, const at::Tensor& logsumexp) const {
+    const Attention shared{
+        .precision = element_of(query.scalar_type()),
+        .queries = query.size(2),
+        .keys = key.size(2),
+        .width = query.size(3),
+        .scale = static_cast<float>(scale.value_or(1 / std::sqrt(query.size(3)))),
+        .causal = causal};
+    return [shared, group = query.size(1) / key.size(1), queries = Heads(query), keys = Heads(key),
+            values = Heads(value), masks = mask.defined() ? Heads(mask) : Heads(),
+            outs = Heads(out), sums = Heads(logsumexp.unsqueeze(3))](int64_t batch, int64_t head) {
+      Attention own = shared;
+      own.query = queries.at(batch, head);
+      own.key = keys.at(batch, head / group);
+      own.value = values.at(batch, head / group);
+      own.mask = masks.at(batch, head);
+      own.out = outs.at(batch, head);
+      own.logsumexp = sums.at(batch, head);
+      return own;
+    };
+  }
+
+  const at::Tensor& query;
+  const at::Tensor& key;
+  const at::Tensor& value;
+  at::Tensor mask;
+  double dropout;
+  bool causal;
+  std::optional<double> scale;
+};
+
+/// PyTorch's gradients have the heads of a token side by side.
+at::Tensor empty_gradient(const at::Tensor& like, int64_t heads, at::ScalarType dtype) {
+  const int64_t tokens = like.size(2);
+  const int64_t width = like.size(3);
+  return at::detail::empty_strided_cpu({like.size(0), heads, tokens, width},
+                                       {tokens * heads * width, width, heads * width, 1}, dtype);
+}
 
 /// As many queries as the kernel takes, or fewer where the heads alone would not occupy the
 /// threads.
@@ -58,55 +115,76 @@ int64_t queries_in_a_piece(int64_t heads, int64_t queries) {
 }  // namespace
 
 Results flash_attention(const Call& call) {
-  const at::Tensor& query = call.args[0].toTensor();
-  const at::Tensor& key = call.args[1].toTensor();
-  const at::Tensor& value = call.args[2].toTensor();
-  const at::Tensor mask = call.args[5].isTensor() ? call.args[5].toTensor() : at::Tensor{};
-  if (!are_valid(query, key, value) || call.args[3].toDouble() != 0 ||
-      (mask.defined() && !is_valid_mask(mask, query, key.size(2))) ||
+  const Operands operands(call.args, call.args.subspan(3));
+  const at::Tensor& query = operands.query;
+  if (!operands.is_valid() ||
       (query.size(2) > kFewQueries && onednn_support(call.dtype) == Native::kMatrixUnits)) {
     return {};
   }
   const int64_t heads = query.size(1);
   const int64_t queries = query.size(2);
-  const int64_t group = heads / key.size(1);
   const at::Tensor out = at::empty_like(query);
   const at::Tensor logsumexp = at::detail::empty_strided_cpu(
       query.sizes().slice(0, 3), {queries * heads, 1, heads}, at::kFloat);
-
-  const Attention shared{
-      .precision = element_of(call.dtype),
-      .keys = key.size(2),
-      .width = query.size(3),
-      .scale = static_cast<float>(call.args[6].isNone() ? 1 / std::sqrt(query.size(3))
-                                                        : call.args[6].toDouble()),
-      .causal = call.args[4].toBool()};
-  const Heads of_query(query), of_key(key), of_value(value), of_out(out);
-  const Heads of_mask = mask.defined() ? Heads(mask) : Heads();
-  const Matrix sums{logsumexp.mutable_data_ptr(), Element::kFp32, heads, 1};
+  const auto head_at = operands.heads(out, logsumexp);
 
   const int64_t all_heads = query.size(0) * heads;
   const int64_t piece = queries_in_a_piece(all_heads, queries);
   const int64_t pieces = ceil_div(queries, piece);
-  const int64_t cost = 2 * (std::min(piece, queries) + 8) * shared.keys * shared.width;
+  const int64_t cost = 2 * (std::min(piece, queries) + 8) * operands.key.size(2) * query.size(3);
   parallel(all_heads * pieces, cost, [&](int64_t begin, int64_t end) {
     for (int64_t task = begin; task < end; ++task) {
-      const int64_t batch = task / pieces / heads;
-      const int64_t head = task / pieces % heads;
-      const int64_t first = task % pieces * piece;
-      Attention part = shared;
-      part.queries = std::min(piece, queries - first);
-      part.first_position = first;
-      part.query = of_query.at(batch, head, first);
-      part.key = of_key.at(batch, head / group, 0);
-      part.value = of_value.at(batch, head / group, 0);
-      part.mask = of_mask.at(batch, head, first);
-      part.out = of_out.at(batch, head, first);
-      part.logsumexp = sums.from(batch * queries + first, head);
+      Attention part = head_at(task / pieces / heads, task / pieces % heads);
+      part.first_position = task % pieces * piece;
+      part.queries = std::min(piece, queries - part.first_position);
+      for (Matrix* rows : {&part.query, &part.mask, &part.out, &part.logsumexp}) {
+        *rows = rows->from(part.first_position, 0);
+      }
       best_kernels().attend(part);
     }
   });
   return {out, logsumexp};
+}
+
+Results flash_attention_backward(const Call& call) {
+  const Operands operands(call.args.subspan(1), call.args.subspan(6));
+  const at::Tensor& query = operands.query;
+  const at::Tensor& key = operands.key;
+  const at::Tensor& gradient = call.args[0].toTensor();
+  const at::Tensor& out = call.args[4].toTensor();
+  const at::Tensor& logsumexp = call.args[5].toTensor();
+  if (!operands.is_valid() || gradient.sizes() != query.sizes() || out.sizes() != query.sizes() ||
+      !logsumexp.is_cpu() || logsumexp.scalar_type() != at::kFloat ||
+      logsumexp.sizes() != query.sizes().slice(0, 3) ||
+      onednn_support(call.dtype) == Native::kMatrixUnits) {
+    return {};
+  }
+  // Heads that share their keys each get gradients of their own, which are summed in fp32.
+  const int64_t heads = query.size(1);
+  const bool shares_keys = heads != key.size(1);
+  const at::ScalarType key_dtype = shares_keys ? at::kFloat : call.dtype;
+  Results results{empty_gradient(query, heads, call.dtype), empty_gradient(key, heads, key_dtype),
+                  empty_gradient(key, heads, key_dtype)};
+  const std::array gradients{Heads(gradient), Heads(results[0]), Heads(results[1]),
+                             Heads(results[2])};
+  const auto head_at = operands.heads(out, logsumexp);
+  const int64_t cost = 5 * (query.size(2) + 8) * key.size(2) * query.size(3);
+  parallel(query.size(0) * heads, cost, [&](int64_t begin, int64_t end) {
+    for (int64_t task = begin; task < end; ++task) {
+      const auto own = [&](size_t index) {
+        return gradients[index].at(task / heads, task % heads);
+      };
+      best_kernels().attend_backward(
+          {head_at(task / heads, task % heads), own(0), own(1), own(2), own(3)});
+    }
+  });
+  for (size_t i = 1; shares_keys && i < results.size(); ++i) {
+    results[i] =
+        empty_gradient(key, key.size(1), call.dtype)
+            .copy_(
+                results[i].transpose(1, 2).unflatten(2, {key.size(1), -1}).sum(3).transpose(1, 2));
+  }
+  return results;
 }
 
 }  // namespace castwise::cpu

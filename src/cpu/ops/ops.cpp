@@ -49,7 +49,9 @@ const std::vector<Takeover>& takeovers() {
       {{"_scaled_dot_product_flash_attention_for_cpu"},
        flash_attention,
        Otherwise::kWidenAndNarrowFirst},
-      {{"_scaled_dot_product_flash_attention_for_cpu_backward"}, nullptr, Otherwise::kWiden},
+      {{"_scaled_dot_product_flash_attention_for_cpu_backward"},
+       flash_attention_backward,
+       Otherwise::kWiden},
       {{"mkldnn_rnn_layer", "mkldnn_rnn_layer_backward"}, nullptr, Otherwise::kWiden},
   };
   return all;
