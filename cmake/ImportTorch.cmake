@@ -1,3 +1,15 @@
+# Sets `result` to the folder that really holds the include/ and lib/ of the PyTorch at `root`. In a
+# conda environment that is the prefix, and `root` has only links to the libraries.
+function(castwise_torch_home root result)
+  set(home "${root}")
+  set(c10 "${root}/lib/${CMAKE_SHARED_LIBRARY_PREFIX}c10${CMAKE_SHARED_LIBRARY_SUFFIX}")
+  if(NOT EXISTS "${root}/include/ATen" AND IS_SYMLINK "${c10}")
+    file(REAL_PATH "${c10}" c10)
+    get_filename_component(home "${c10}/../.." ABSOLUTE)
+  endif()
+  set(${result} "${home}" PARENT_SCOPE)
+endfunction()
+
 # Defines castwise::torch from the libtorch under `root`. find_package(Torch) is avoided: with the
 # usual CUDA build of PyTorch, it fails on a machine that has no CUDA toolkit.
 function(castwise_import_torch root)
