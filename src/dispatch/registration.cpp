@@ -19,6 +19,16 @@ struct SilentHandler final : c10::WarningHandler {
   void process(const c10::Warning& /*warning*/) override {}
 };
 
+/// Older releases of PyTorch have no `lookup`, and their way leaks a few bytes on each call.
+template <class Handle>
+auto computed_kernel(const Handle& op, c10::DispatchKey key) {
+  if constexpr (requires { op.lookup(c10::DispatchKeySet(key)); }) {
+    return op.lookup(c10::DispatchKeySet(key));
+  } else {
+    return op.getComputedKernelForDispatchKey(key);
+  }
+}
+
 }  // namespace
 
 Registration::Registration(const c10::OperatorHandle& op, c10::DispatchKey key, Kernel kernel) {
@@ -47,8 +57,8 @@ Kernel no_kernel(c10::DispatchKey key) {
 Kernel current_kernel(const c10::OperatorHandle& op, c10::DispatchKey key) {
   const bool has_own = op.hasKernelForDispatchKey(key) && !op.isKernelFallthroughKernel(key);
   if (!has_own && !c10::isBackendDispatchKey(key)) return no_kernel(key);
-  return [kernel = op.getComputedKernelForDispatchKey(key)](
-             const c10::OperatorHandle& called, c10::DispatchKeySet keys, Stack& stack) {
+  return [kernel = computed_kernel(op, key)](const c10::OperatorHandle& called,
+                                             c10::DispatchKeySet keys, Stack& stack) {
     kernel.callBoxed(called, keys, &stack);
   };
 }

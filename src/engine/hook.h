@@ -13,8 +13,8 @@ namespace castwise::engine {
 /// Creating and destroying a hook are set-up calls. Changing its plan is safe at any time.
 class Hook {
  public:
-  /// One that `always_has_plan` does not hold on to the kernels that it displaces: PyTorch leaks
-  /// a few bytes each time that one is asked for.
+  /// One that `always_has_plan` does not hold on to the kernels that it displaces: an older PyTorch
+  /// leaks a few bytes each time that one is asked for.
   Hook(const c10::OperatorHandle& op, bool always_has_plan);
   Hook(const Hook&) = delete;
   Hook& operator=(const Hook&) = delete;
