@@ -27,14 +27,27 @@ def gpt2(seen):
     return model
 
 
-def with_trainer(model, folder):
+def allow_fp16(accelerator):
+    """The recipe in docs/usage.md."""
+    accelerator.native_amp, accelerator.scaler = True, torch.amp.GradScaler("cpu")
+
+
+def with_trainer(model, folder, fp16):
     options = {"max_steps": 8, "learning_rate": 1e-3, "save_strategy": "no", "report_to": []}
-    arguments = transformers.TrainingArguments(folder, use_cpu=True, bf16=True, **options)
-    transformers.Trainer(model, arguments, train_dataset=DATA).train()
+    precision = {"bf16": not fp16, "fp16": fp16}
+    arguments = transformers.TrainingArguments(folder, use_cpu=True, **precision, **options)
+    trainer = transformers.Trainer(model, arguments, train_dataset=DATA)
+    if fp16:
+        allow_fp16(trainer.accelerator)
+    trainer.train()
 
 
-def with_accelerate(model, _):
-    accelerator = pytest.importorskip("accelerate").Accelerator(cpu=True, mixed_precision="bf16")
+def with_accelerate(model, _, fp16):
+    accelerate = pytest.importorskip("accelerate")
+    accelerate.state.AcceleratorState._reset_state(True)  # It keeps the first precision.
+    accelerator = accelerate.Accelerator(cpu=True, mixed_precision="fp16" if fp16 else "bf16")
+    if fp16:
+        allow_fp16(accelerator)
     optimizer = torch.optim.AdamW(model.parameters(), 1e-3, fused=True)
     model, optimizer, loader = accelerator.prepare(model, optimizer, DataLoader(DATA * 8, 8))
     for batch in loader:
@@ -43,7 +56,7 @@ def with_accelerate(model, _):
         optimizer.zero_grad()
 
 
-def with_lightning(model, folder, fp16=False):
+def with_lightning(model, folder, fp16):
     lightning = pytest.importorskip("lightning.pytorch")
 
     class Module(lightning.LightningModule):
@@ -65,38 +78,27 @@ def with_lightning(model, folder, fp16=False):
     trainer.fit(module, DataLoader(DATA, 8))
 
 
-def with_lightning_in_fp16(model, folder):
-    with_lightning(model, folder, fp16=True)
-
-
-def with_peft_and_checkpointing(model, folder):
+def with_peft_and_checkpointing(model, folder, fp16):
     peft = pytest.importorskip("peft")
     model.gradient_checkpointing_enable()
     config = peft.LoraConfig(
         target_modules="all-linear", fan_in_fan_out=True, lora_alpha=64, task_type="CAUSAL_LM"
     )
-    with_trainer(peft.get_peft_model(model, config), folder)
+    with_trainer(peft.get_peft_model(model, config), folder, fp16)
 
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(
-    "train",
-    [
-        with_trainer,
-        with_accelerate,
-        with_lightning,
-        with_lightning_in_fp16,
-        with_peft_and_checkpointing,
-    ],
+    "train", [with_trainer, with_accelerate, with_lightning, with_peft_and_checkpointing]
 )
-def test_it_trains_to_the_same_loss(train, tmp_path):
+def test_it_trains_to_the_same_loss(train, low, tmp_path):
     batch = next(iter(DataLoader(DATA, 8)))
 
     def losses():
         model = gpt2(seen := set())
         before = model(**batch).loss.item()
-        train(model, tmp_path)
-        assert seen == {FP32, FP16 if train is with_lightning_in_fp16 else torch.bfloat16}
+        train(model, tmp_path, fp16=low == FP16)
+        assert seen == {FP32, low}
         return before, model(**batch).loss.item()
 
     before, ours = losses()
