@@ -47,16 +47,19 @@ def test_eight_threads_serve_one_model_with_updates_between_requests():
 
 
 @pytest.mark.parametrize("interruption", [KeyboardInterrupt, RuntimeError])
-def test_an_interrupted_region_leaves_nothing_behind(interruption):
+def test_an_interrupted_region_leaves_nothing_behind(interruption, request):
+    # A process that a shell started in the background ignores Ctrl-C.
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, handler))
     layer, x = nn.Linear(256, 256), torch.ones(256)
 
     def work():
         with amp(), torch.no_grad():
             layer(layer(x))
             assert castwise._C.cache_usage()[0] > 0
-            signal.raise_signal(signal.SIGINT) if interruption is KeyboardInterrupt else layer(
-                x[1:]
-            )
+            if interruption is KeyboardInterrupt:
+                signal.raise_signal(signal.SIGINT)
+            layer(x[1:])
 
     with pytest.raises(interruption):
         work()
