@@ -14,7 +14,7 @@ TEST_PACKAGES_ALONE := litgpt
 LINT_PACKAGES := ruff mypy clang-format clang-tidy
 
 DEVICE_TESTS := $(patsubst %,tests/python/test_%.py,\
-	op_lists op_sweep rules weight_cache linear4bit explain)
+	install op_lists op_sweep rules weight_cache linear4bit explain)
 
 CPP_FOLDERS := include src python/bindings tests/cpp examples
 CPP_FILES := $(shell find $(CPP_FOLDERS) -name '*.h' -o -name '*.cpp')
