@@ -1,5 +1,6 @@
 #include "engine/cast_call.h"
 
+#include <ATen/SavedTensorHooks.h>
 #include <ATen/native/Resize.h>
 
 #include "engine/masks.h"
@@ -68,8 +69,10 @@ at::Tensor CastCall::try_directly() {
   const at::ScalarType dtype = region_dtype(device_);
   if (!can_read_directly(args_, dtype)) return {};
   if (needs_gradients(args_)) {
-    return plan_.direct.with_gradients == nullptr ? at::Tensor{}
-                                                  : plan_.direct.with_gradients(args_, dtype);
+    // Checkpointing demands the same saved tensors twice, and only one pass may be watched.
+    if (plan_.direct.with_gradients == nullptr || at::SavedTensorDefaultHooks::get_hooks())
+      return {};
+    return plan_.direct.with_gradients(args_, dtype);
   }
   for (const PlannedArgument& argument : plan_.tensors) {
     replace_tensors(args_[argument.index], [&](const at::Tensor& tensor, size_t /*index*/) {

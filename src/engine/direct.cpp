@@ -1,6 +1,5 @@
 #include "engine/direct.h"
 
-#include <ATen/SavedTensorHooks.h>
 #include <ATen/ops/_unsafe_view.h>
 
 #include <algorithm>
@@ -68,11 +67,9 @@ at::Tensor trained(const at::Tensor& input, const at::Tensor& weight, const at::
                    bool transposed, at::ScalarType dtype) {
   // A smaller weight is cast in less time than a custom autograd node takes.
   constexpr int64_t kLeastWeight = 1 << 17;
-  // Checkpointing demands the same saved tensors twice, and only one pass may be watched.
   if (weight.dim() != 2 || weight.scalar_type() != at::kFloat || weight.numel() < kLeastWeight ||
       !weight.is_contiguous() || weight.is_inference() || input.dim() < 2 || input.numel() == 0 ||
-      !input.is_contiguous() || at::SavedTensorDefaultHooks::get_hooks() ||
-      cpu::onednn_support(dtype) == cpu::Native::kMatrixUnits) {
+      !input.is_contiguous() || cpu::onednn_support(dtype) == cpu::Native::kMatrixUnits) {
     return {};
   }
   c10::DimVector sizes(input.sizes());

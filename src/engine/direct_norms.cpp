@@ -1,4 +1,3 @@
-#include <ATen/SavedTensorHooks.h>
 #include <ATen/ops/layer_norm.h>
 #include <ATen/ops/native_layer_norm.h>
 #include <ATen/ops/native_layer_norm_backward.h>
@@ -96,11 +95,7 @@ at::Tensor layer_norm(Arguments args, at::ScalarType /*dtype*/) {
 }
 
 at::Tensor trained_layer_norm(Arguments args, at::ScalarType /*dtype*/) {
-  // Checkpointing demands the same saved tensors twice, and only one pass may be watched.
-  if (!goes_by_rows(args) || args[0].toTensor().is_inference() ||
-      at::SavedTensorDefaultHooks::get_hooks()) {
-    return {};
-  }
+  if (!goes_by_rows(args) || args[0].toTensor().is_inference()) return {};
   return WideningLayerNorm::apply(args[0].toTensor(), widened(args[2]), widened(args[3]),
                                   args[4].toDouble());
 }

@@ -1,4 +1,3 @@
-#include <ATen/SavedTensorHooks.h>
 #include <ATen/ops/_log_softmax.h>
 #include <ATen/ops/_log_softmax_backward_data.h>
 #include <ATen/ops/_softmax.h>
@@ -53,10 +52,7 @@ at::Tensor softmax(Arguments args, at::ScalarType /*dtype*/) {
   const at::Tensor& input = args[0].toTensor();
   if (!is_large_and_narrow(input) || !args[1].isInt()) return {};
   if (args[1].toInt() != -1 && args[1].toInt() != input.dim() - 1) return {};
-  if (!WithGradients) return WideningSoftmax<Log>::compute(input);
-  // Checkpointing demands the same saved tensors twice, and only one pass may be watched.
-  return at::SavedTensorDefaultHooks::get_hooks() ? at::Tensor{}
-                                                  : WideningSoftmax<Log>::apply(input);
+  return WithGradients ? WideningSoftmax<Log>::apply(input) : WideningSoftmax<Log>::compute(input);
 }
 
 }  // namespace
