@@ -81,6 +81,6 @@ PYBIND11_MODULE(_C, module) {
   module.def("cpu_path", castwise::cpu::describe_path);
   module.def("int16_work", [] {
     const auto work = castwise::cpu::int16_work();
-    return std::pair(work.tried, work.redone_in_fp32);
+    return std::pair(work.tried, work.in_fp32);
   });
 }

@@ -26,9 +26,9 @@ struct Kernels {
   /// Blocked, with exact products and fp32 sums. Takes any product.
   void (*float_route)(const Product&);
 
-  /// Blocked, in int16 arithmetic, for bf16; null where that is no faster. Sets the flag of each
-  /// row and column whose error may be too large, and the caller must compute those again.
-  void (*int16_route)(const Product&, bool* doubtful_rows, bool* doubtful_cols);
+  /// Blocked, in int16 arithmetic, for bf16; null where that is no faster. Returns how many of the
+  /// multiply-adds it had to take in fp32.
+  int64_t (*int16_route)(const Product&);
 
   /// These run on the calling thread.
   void (*attend)(const Attention&);

@@ -36,19 +36,26 @@ struct Matrix {
   int64_t row_stride = 0;
   int64_t col_stride = 0;
   int64_t origin = 0;
+  /// For `a` and `b`: whether a zero must hide the value that it multiplies from every bit of the
+  /// result, as the zeros of a causal matrix do. Those of a ReLU before a weight need not.
+  bool zeros_are_mask = true;
 
   CASTWISE_INLINE const format::Coded& coded() const {
     return *static_cast<const format::Coded*>(data);
   }
   CASTWISE_INLINE Matrix advanced(int64_t elements) const {
-    return {static_cast<char*>(data) + elements * size_of(element), element, row_stride, col_stride,
-            origin + elements};
+    return {static_cast<char*>(data) + elements * size_of(element),
+            element,
+            row_stride,
+            col_stride,
+            origin + elements,
+            zeros_are_mask};
   }
   CASTWISE_INLINE Matrix from(int64_t row, int64_t col) const {
     return advanced(row * row_stride + col * col_stride);
   }
   CASTWISE_INLINE Matrix transposed() const {
-    return {data, element, col_stride, row_stride, origin};
+    return {data, element, col_stride, row_stride, origin, zeros_are_mask};
   }
 };
 
@@ -68,10 +75,22 @@ struct Product {
   Matrix out;
   float alpha = 1;
   float beta = 0;
+  /// Whether `addend` and `out` are fp32 parts of a longer sum. They are then not rounded, and may
+  /// be the same matrix.
+  bool is_partial = false;
 
   CASTWISE_INLINE Product transposed() const {
-    return {precision,        n,     m,   k, b.transposed(), a.transposed(), addend.transposed(),
-            out.transposed(), alpha, beta};
+    return {precision,
+            n,
+            m,
+            k,
+            b.transposed(),
+            a.transposed(),
+            addend.transposed(),
+            out.transposed(),
+            alpha,
+            beta,
+            is_partial};
   }
 };
 

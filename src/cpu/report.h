@@ -14,7 +14,7 @@ CASTWISE_API std::string describe_path();
 /// Multiply-adds since the process began.
 struct Int16Work {
   int64_t tried;
-  int64_t redone_in_fp32;
+  int64_t in_fp32;
 };
 
 CASTWISE_API Int16Work int16_work();

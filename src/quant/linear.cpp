@@ -8,6 +8,7 @@
 #include "cpu/matmul.h"
 #include "cpu/ops/products.h"
 #include "cpu/runtime.h"
+#include "dispatch/storage.h"
 
 namespace castwise::quant {
 namespace {
@@ -60,6 +61,8 @@ at::Tensor Linear::empty_result() const {
 
 at::Tensor Linear::on_cpu() const {
   if (!has_cpu_kernel(compute_dtype_) || input_.numel() == 0 || width() == 0) return in_aten_ops();
+  dispatch::check_has_its_data("castwise.Linear4bit", "the input", input_);
+  dispatch::check_has_its_data("castwise.Linear4bit", "the bias", bias_);
   // The kernel rounds fp32 as it reads and writes it, so that needs no cast.
   const auto stored = [&](at::ScalarType dtype) {
     return dtype == at::kFloat ? dtype : compute_dtype_;
@@ -75,8 +78,10 @@ at::Tensor Linear::on_cpu() const {
   const at::Tensor out = at::detail::empty_cpu(sizes, stored(out_dtype_));
 
   format::Coded coded = weight_.coded();
-  const cpu::Matrix weight{&coded, cpu::Element::kFourBit, weight_.cols, 1};
+  cpu::Matrix weight{&coded, cpu::Element::kFourBit, weight_.cols, 1};
   cpu::Matrix rows = cpu::input_matrix(input);
+  // Zero is one of the 16 codes, so every 4-bit weight is full of zeros that mask nothing.
+  weight.zeros_are_mask = rows.zeros_are_mask = false;
   if (input.is_contiguous()) rows.row_stride = depth();
   cpu::matmul({.precision = cpu::element_of(compute_dtype_),
                .m = input.numel() / depth(),

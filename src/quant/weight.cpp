@@ -7,6 +7,7 @@
 #include <bit>
 
 #include "cpu/product.h"
+#include "dispatch/storage.h"
 
 namespace castwise::quant {
 namespace {
@@ -72,6 +73,10 @@ Weight::Weight(std::span<const c10::IValue> args)
 }
 
 format::Coded Weight::coded() const {
+  for (const at::Tensor* part :
+       {&packed, &absmax, &nested_absmax, &nested_quant_map, &nested_offset}) {
+    dispatch::check_has_its_data("castwise.Linear4bit", "a part of the weight", *part);
+  }
   format::Coded coded{.packed = static_cast<const uint8_t*>(packed.const_data_ptr()),
                       .values = codebook->values().data(),
                       .block_shift = std::countr_zero(static_cast<uint64_t>(blocksize)),

@@ -59,8 +59,10 @@ class Buffer {
     std::memcpy(target, source, size_of(element_));
   }
 
-  Matrix matrix() { return {bytes_.data(), element_, row_stride_, col_stride_}; }
+  Matrix matrix() { return {bytes_.data(), element_, row_stride_, col_stride_, 0, zeros_are_mask}; }
   const std::vector<uint8_t>& bytes() const { return bytes_; }
+
+  bool zeros_are_mask = true;
 
  private:
   template <class T>

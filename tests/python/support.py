@@ -1,6 +1,7 @@
 """Helpers that several test files share."""
 
 import contextlib
+import itertools
 import subprocess
 import sys
 import textwrap
@@ -39,6 +40,33 @@ def assert_near(got, want, tolerance=3e-2):
     assert got.shape == want.shape
     got, want = (t.detach().to(torch.complex128) for t in (got, want))
     assert (got - want).abs().max() <= tolerance * want.abs().max()
+
+
+def assert_same_layout(got, want):
+    """The stride of a dimension of size 1 means nothing, nor does any of an empty tensor."""
+    assert got.shape == want.shape
+    if got.numel():
+        assert got.squeeze().stride() == want.squeeze().stride()
+
+
+def peak_bytes(run):
+    """The most that `run` has allocated in tensors at one time."""
+    with torch.autograd.profiler.profile(profile_memory=True) as profiler:
+        run()
+    changes = [event for event in profiler.kineto_results.events() if event.name() == "[memory]"]
+    changes.sort(key=lambda event: event.start_ns())
+    return max(itertools.accumulate(event.nbytes() for event in changes))
+
+
+def run_measuring_memory(source):
+    """Runs with castwise installed, and with mb("VmRSS") for the process's memory."""
+    head = """
+        import resource, torch, castwise
+        from torch import nn
+        castwise.install()
+        mb = lambda k: next(int(x.split()[1]) >> 10 for x in open("/proc/self/status") if k in x)
+    """
+    return run_python(textwrap.dedent(head) + textwrap.dedent(source)).stdout
 
 
 def run_like_fp32(function, dtype=BF16, parameters=(), tolerance=3e-2):

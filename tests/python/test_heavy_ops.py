@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import BF16, FP16, amp, stock
+from support import BF16, FP16, amp, run_measuring_memory, stock
 
 FORMATS = {1: torch.contiguous_format, 2: torch.channels_last, 3: torch.channels_last_3d}
 
@@ -47,8 +47,6 @@ def test_convolutions(data, dims, dtype):
     )
     with amp(dtype):
         assert torch.equal(op(x, weight, bias, **options), got)
-    if dims == 2:
-        assert got.is_contiguous() == op(x, weight, bias, **options).is_contiguous()
 
 
 @settings(max_examples=150)
@@ -71,11 +69,37 @@ def test_depthwise_convolutions(data, dims, dtype):
 
 
 @pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last])
-@pytest.mark.parametrize("shape", [(1, 64, 101, 67), (45, 64, 10, 10)])
+@pytest.mark.parametrize("shape", [(1, 64, 101, 67), (45, 64, 10, 10), (2, 64, 2, 2100)])
 def test_convolutions_that_take_several_chunks(shape, memory_format):
     x = torch.randn(shape).to(BF16, memory_format=memory_format)
     weight = torch.randn(32, 64, 3, 3).bfloat16()
     assert_matches_fp64(lambda *t: F.conv2d(*t, padding=1), [x, weight])
+
+
+def test_a_weight_gradient_in_chunks_is_rounded_once():
+    x = torch.randint(0, 4, (3, 4, 20, 30, 30)).to(BF16)
+    weight = torch.zeros(32, 4, 3, 3, 3, dtype=BF16, requires_grad=True)
+    exact = weight.detach().double().requires_grad_()
+    seed = torch.randint(0, 4, (3, 32, 18, 28, 28))
+    F.conv3d(x, weight).backward(seed.to(BF16))
+    F.conv3d(x.double(), exact).backward(seed.double())
+    assert torch.equal(weight.grad, exact.grad.to(BF16))
+
+
+@pytest.mark.parametrize("shape", [(2, 16, 40, 40, 40), (1, 16, 1, 400, 400)])
+def test_a_convolution_trains_in_about_the_memory_of_fp32(shape):
+    def peak(enabled):
+        source = f"""
+            conv, x = nn.Conv3d(16, 32, 3, padding=1), torch.randn({shape})
+            before = mb("VmRSS")
+            with torch.autocast("cpu", enabled={enabled}):
+                y = conv(x)
+            y.sum().backward()
+            print(mb("VmHWM") - before)
+        """
+        return int(run_measuring_memory(source))
+
+    assert peak(True) < 1.25 * peak(False)
 
 
 @pytest.mark.parametrize("mask", ["none", "causal", "boolean", "additive"])

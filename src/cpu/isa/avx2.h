@@ -37,8 +37,16 @@ CASTWISE_INLINE Floats look_up(const Table& table, Words codes) {
                           bits_as<Floats>(codes << 28));
 }
 
-CASTWISE_INLINE Words nearest_integer(Floats value) {
-  return bits_as<Words>(_mm256_cvtps_epi32(value));
+CASTWISE_INLINE Floats square_root(Floats value) { return _mm256_sqrt_ps(value); }
+
+/// A bit for each lane: its sign.
+CASTWISE_INLINE uint64_t lanes_set(Ints value) {
+  return static_cast<uint32_t>(_mm256_movemask_ps(bits_as<Floats>(value)));
+}
+
+/// The low half of each lane of `low`, and the high half of each lane of `high`.
+CASTWISE_INLINE Words join_pairs(Words low, Words high) {
+  return bits_as<Words>(_mm256_blend_epi16(bits_as<__m256i>(low), bits_as<__m256i>(high), 0xAA));
 }
 
 /// Adds to each lane of `sum` the dot product of that lane's two int16 values in a and b.

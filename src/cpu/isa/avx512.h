@@ -42,8 +42,16 @@ CASTWISE_INLINE Floats look_up(const Table& table, Words codes) {
   return _mm512_permutexvar_ps(bits_as<__m512i>(codes), table.parts[0]);
 }
 
-CASTWISE_INLINE Words nearest_integer(Floats value) {
-  return bits_as<Words>(_mm512_cvtps_epi32(value));
+CASTWISE_INLINE Floats square_root(Floats value) { return _mm512_sqrt_ps(value); }
+
+/// A bit for each lane: its sign.
+CASTWISE_INLINE uint64_t lanes_set(Ints value) {
+  return _mm512_movepi32_mask(bits_as<__m512i>(value));
+}
+
+/// The low half of each lane of `low`, and the high half of each lane of `high`.
+CASTWISE_INLINE Words join_pairs(Words low, Words high) {
+  return (low & 0xFFFF) | (high & 0xFFFF0000);  // One vpternlogd.
 }
 
 /// Adds to each lane of `sum` the dot product of that lane's two int16 values in a and b.

@@ -213,8 +213,7 @@ void attend_one(const Attention& head, int64_t query) {
     store(scores + key, score);
     peaks = greater(score, peaks);
   }
-  float peak = kMinusInfinity;
-  for (int lane = 0; lane < kLanes; ++lane) peak = greater(peaks[lane], peak);
+  const float peak = greatest_of_lanes(peaks);
   Floats totals{};
   for (int64_t key = 0; key < keys; key += kLanes) {
     const Floats weights = exp_of_negative(load<Floats>(scores + key) - offset_for(peak));

@@ -6,19 +6,13 @@
 
 namespace castwise::cpu::CASTWISE_ISA {
 
-struct Bf16Route : Bf16Pairs {
+struct Bf16Route : Bf16Pairs, AddsFloatTotals {
   /// A tile's strips of b take 16 KB of L1.
   static constexpr int64_t kCells = 64;
-  using Total = Floats;
-
-  void seal(Side, Words*, int64_t, int64_t, int64_t, bool) const {}
+  static constexpr int64_t kStripVectors = kCells + 1;
 
   static CASTWISE_INLINE Total add(Words a, Words b, Total total) {
     return dot_bf16_pairs(a, b, total);
-  }
-
-  static CASTWISE_INLINE Floats add_to_sum(Total total, Floats, Floats, Floats sum) {
-    return sum + total;
   }
 };
 

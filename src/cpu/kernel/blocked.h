@@ -11,17 +11,17 @@
 
 namespace castwise::cpu::CASTWISE_ISA {
 
-enum class Side : uint8_t { kA, kB };
-
 template <class Route>
 class Blocked {
  public:
   Blocked(const Product& product, const Route& route)
       : product_(product), route_(route), slab_rows_(choose_slab_rows(product)) {}
 
+  static int64_t chunk_depth(int64_t k) { return even_share(k, kChunkDepth, kBlockDepth<Route>); }
+
   void run() const {
     const int64_t rows = even_share(product_.m, kChunkRows, slab_rows_);
-    const int64_t depth = even_share(product_.k, kChunkDepth, kBlockDepth<Route>);
+    const int64_t depth = chunk_depth(product_.k);
     const bool in_parts = depth < product_.k;
     const int64_t cols = in_parts ? even_share(product_.n, kChunkCols, kSlabCols) : product_.n;
     const Scratch packed_a(rows / slab_rows_ * slab_bytes<Route>(slab_rows_, depth));
@@ -70,13 +70,6 @@ class Blocked {
     return round_up(ceil_div(product.m, round_up(a_slabs, threads)), 16);
   }
 
-  /// `first_time` is true for exactly one packing of each piece.
-  void pack(Side side, const Piece& piece, Words* slab, bool first_time) const {
-    pack_slab<Route>(piece, slab, [&](Words* strip, int64_t line, int64_t at, int64_t cells) {
-      route_.seal(side, strip, line, at, cells, first_time);
-    });
-  }
-
   Piece piece_of_a(const Chunk& chunk, int64_t slab) const {
     const int64_t row = slab * slab_rows_;
     return {product_.a, chunk.row + row, lesser(slab_rows_, chunk.rows - row), chunk.at,
@@ -95,8 +88,8 @@ class Blocked {
     const int64_t work = (chunk.rows + kPackCost) * chunk.cols * (chunk.depth + kPackCost);
     const auto pack_a = [&](int64_t begin, int64_t end) {
       for (int64_t slab = begin; slab < end; ++slab) {
-        pack(Side::kA, piece_of_a(chunk, slab),
-             chunk.packed_a + slab * slab_size<Route>(slab_rows_, chunk.depth), chunk.col == 0);
+        pack_slab<Route>(piece_of_a(chunk, slab),
+                         chunk.packed_a + slab * slab_size<Route>(slab_rows_, chunk.depth));
       }
     };
     // Threads that shared out the columns of a narrow output would write to the same cache lines.
@@ -122,7 +115,7 @@ class Blocked {
     for (int64_t b_slab = begin / a_slabs; b_slab * a_slabs < end; ++b_slab) {
       const int64_t first_pair = b_slab * a_slabs;
       const Piece b = piece_of_b(chunk, b_slab);
-      pack(Side::kB, b, packed_b.as<Words>(), chunk.row == 0 && first_pair >= begin);
+      pack_slab<Route>(b, packed_b.as<Words>());
       Prefetcher next(first_pair + a_slabs < end ? piece_of_b(chunk, b_slab + 1) : Piece{},
                       tile_count<Route>(chunk.rows, b.lines, chunk.depth));
 
@@ -132,9 +125,14 @@ class Blocked {
         float* sums = chunk.partial_sums == nullptr
                           ? whole_sums
                           : chunk.partial_sums + pair * slab_rows_ * kSlabCols;
-        multiply_slabs<Route>(
-            chunk.packed_a + (pair - first_pair) * slab_size<Route>(slab_rows_, chunk.depth),
-            a.lines, packed_b.as<Words>(), b.lines, chunk.depth, sums, chunk.at == 0, next);
+        const Words* packed_a =
+            chunk.packed_a + (pair - first_pair) * slab_size<Route>(slab_rows_, chunk.depth);
+        if constexpr (requires { &Route::multiply; }) {
+          route_.multiply(a, packed_a, b, packed_b.as<Words>(), sums, next);
+        } else {
+          multiply_slabs<Route>(packed_a, a.lines, packed_b.as<Words>(), b.lines, chunk.depth, sums,
+                                chunk.at == 0, next);
+        }
         if (chunk.at + chunk.depth < product_.k) continue;
         finish_tile<Route::kPrecision, kSlabRows, kSlabCols>(
             product_, {sums, kSlabCols, a.first_line, b.first_line, a.lines, b.lines});

@@ -72,6 +72,8 @@ void finish_rows(const Product& product, const Sums sums) {
 
 template <Element Precision>
 void finish(const Product& product, const Sums& sums) {
+  using Unrounded = RoundingReader<Element::kFp32>;
+  if (product.is_partial) return finish_rows<Unrounded, Unrounded>(product, sums);
   with_reader<Precision>(product.out.element, [&]<class Out>(Out) {
     with_reader<Precision>(product.addend.element,
                            [&]<class Addend>(Addend) { finish_rows<Out, Addend>(product, sums); });

@@ -12,12 +12,12 @@
 namespace castwise::cpu::CASTWISE_ISA {
 
 template <Element Precision>
-struct FloatRoute {
+struct FloatRoute : AddsFloatTotals {
   static constexpr Element kPrecision = Precision;
   static constexpr int kCellDepth = 1;
   /// A tile's strips of b take 8 to 16 KB of L1.
   static constexpr int64_t kCells = kLanes == 16 ? 64 : 128;
-  using Total = Floats;
+  static constexpr int64_t kStripVectors = kCells + 1;
 
   template <class Reader>
   static CASTWISE_INLINE Words cells_along(const typename Reader::Stored* source) {
@@ -28,14 +28,8 @@ struct FloatRoute {
     return bits_as<Words>(values[0]);
   }
 
-  void seal(Side, Words*, int64_t, int64_t, int64_t, bool) const {}
-
   static CASTWISE_INLINE Total add(Words a, Words b, Total total) {
     return multiply_add(bits_as<Floats>(a), bits_as<Floats>(b), total);
-  }
-
-  static CASTWISE_INLINE Floats add_to_sum(Total total, Floats, Floats, Floats sum) {
-    return sum + total;
   }
 };
 

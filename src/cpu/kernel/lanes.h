@@ -31,6 +31,8 @@ CASTWISE_INLINE Vector greater(Vector a, Vector b) {
   return a > b ? a : b;
 }
 
+CASTWISE_INLINE Floats to_floats(Ints value) { return __builtin_convertvector(value, Floats); }
+
 /// Only the low 9 bits of the exponent count.
 CASTWISE_INLINE Floats power_of_two(Ints exponent) {
   return bits_as<Floats>((bits_as<Words>(exponent) + 127) << 23);
@@ -54,6 +56,15 @@ CASTWISE_INLINE float sum_of_lanes(Floats value) {
     return value[0];
   } else {
     return sum_of_lanes<Run / 2>(value + swap_runs<Run>(value, kEachLane));
+  }
+}
+
+template <int Run = kLanes / 2>
+CASTWISE_INLINE float greatest_of_lanes(Floats value) {
+  if constexpr (Run == 0) {
+    return value[0];
+  } else {
+    return greatest_of_lanes<Run / 2>(greater(value, swap_runs<Run>(value, kEachLane)));
   }
 }
 

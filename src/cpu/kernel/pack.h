@@ -2,8 +2,9 @@
 //
 // Both operands are packed alike, as *lines* (rows of a, columns of b) that run along the depth k.
 // A *cell* is the 32 bits that a route multiplies at once: one float, or two 16-bit values. A
-// *strip* holds kLanes lines over one *block* of the depth, as a vector for each cell and then a
-// vector of scales. A *slab* is a few strips side by side, block after block.
+// *strip* holds kLanes lines over one *block* of the depth, as a vector for each cell and then
+// whatever else the route keeps, scales first. A *slab* is a few strips side by side, block after
+// block.
 #pragma once
 
 #include "cpu/kernel/decode.h"
@@ -18,9 +19,9 @@ constexpr int64_t kSlabCols = 64;
 template <class Route>
 constexpr int64_t kBlockDepth = Route::kCells * Route::kCellDepth;
 
-/// In vectors. The odd length also keeps neighbouring strips in different cache sets.
+/// In vectors. An odd length keeps neighbouring strips in different cache sets.
 template <class Route>
-constexpr int64_t kStripSize = Route::kCells + 1;
+constexpr int64_t kStripSize = Route::kStripVectors;
 
 /// In vectors, for whole strips.
 template <class Route>
@@ -132,10 +133,9 @@ struct Piece {
   int64_t depth = 0;
 };
 
-/// Packs a piece as one slab. Calls seal(strip, first_line, first_depth, cells) on each strip while
-/// it is still in L1.
-template <class Route, class Seal>
-void pack_slab(const Piece& piece, Words* slab, const Seal& seal) {
+/// Packs a piece as one slab. A route's `seal` gets each strip while it is still in L1.
+template <class Route>
+void pack_slab(const Piece& piece, Words* slab) {
   constexpr int64_t kBlock = kBlockDepth<Route>;
   const int64_t strips = ceil_div(piece.lines, kLanes);
   const int64_t blocks = ceil_div(piece.depth, kBlock);
@@ -145,8 +145,9 @@ void pack_slab(const Piece& piece, Words* slab, const Seal& seal) {
   };
   const auto depth_of = [&](int64_t block) { return lesser(kBlock, piece.depth - block * kBlock); };
   const auto seal_at = [&](int64_t block, int64_t strip) {
-    seal(strip_at(block, strip), piece.first_line + strip * kLanes,
-         piece.first_depth + block * kBlock, ceil_div(depth_of(block), Route::kCellDepth));
+    if constexpr (requires { Route::seal; }) {
+      Route::seal(strip_at(block, strip), depth_of(block), source.zeros_are_mask);
+    }
   };
 
   // A 4-bit operand passes through L1 in fp32, a strip or a few cells at a time.
@@ -181,12 +182,6 @@ void pack_slab(const Piece& piece, Words* slab, const Seal& seal) {
       for (int64_t strip = 0; strip < strips; ++strip) seal_at(block, strip);
     }
   });
-}
-
-/// The same, for a route that has nothing to seal.
-template <class Route>
-void pack_slab(const Piece& piece, Words* slab) {
-  pack_slab<Route>(piece, slab, [](Words*, int64_t, int64_t, int64_t) {});
 }
 
 /// The vector at one depth of a packed slab of `strips` strips.

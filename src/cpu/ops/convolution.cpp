@@ -7,6 +7,7 @@
 #include <algorithm>
 
 #include "cpu/ops/depthwise.h"
+#include "cpu/ops/layout.h"
 #include "cpu/ops/products.h"
 #include "cpu/ops/windows.h"
 
@@ -28,6 +29,12 @@ bool is_ours(const Geometry& geometry, at::ScalarType dtype, int64_t groups = 1)
   return sizes[0] >= kLeastFilters && c10::multiply_integers(sizes.slice(1)) >= kLeastWindow;
 }
 
+/// Sets the layout to compute in, given that of the results. False if no kernel of ours has it.
+bool adopt(Geometry& geometry, at::MemoryFormat format, int64_t groups) {
+  if (geometry.dims > 1) geometry.format = format;
+  return groups == 1 || !geometry.is_channels_last();
+}
+
 /// `out` has the product's elements in order, with any sizes.
 void write(const TensorProduct& product, const at::Tensor& out) {
   if (at::detail::computeStride(out.sizes(), out.strides(), product.sizes())) {
@@ -37,31 +44,30 @@ void write(const TensorProduct& product, const at::Tensor& out) {
   }
 }
 
+/// The positions in a chunk whose windows have this many values.
+int64_t positions_for(int64_t window) {
+  return std::max(kChunkElements / window, kLeastChunkLines);
+}
+
 at::Tensor convolve(const Geometry& geometry, at::ScalarType dtype, const at::Tensor& input,
-                    const at::Tensor& weight, const at::Tensor& bias) {
+                    const at::Tensor& weight, const at::Tensor& bias, Masks masks) {
   const at::Tensor out = at::detail::empty_cpu(geometry.out_sizes(), dtype, false, geometry.format);
   const at::Tensor windows = geometry.windows(input, dtype);
   const at::Tensor filters = geometry.in_window_order(weight, 1).flatten(1);
   const at::Tensor addend = bias.defined() ? bias.unsqueeze(1) : bias;
 
-  const int64_t per_image = out.numel() / (out.size(0) * out.size(1));
-  const int64_t positions = std::max(kChunkElements / filters.size(1), kLeastChunkLines);
   // Images share a product only where that is free, or where one alone is too small.
-  const bool joins_images = geometry.is_channels_last() || per_image < kLeastChunkLines;
-  const int64_t images = joins_images ? std::max<int64_t>(positions / per_image, 1) : 1;
-  const int64_t bands = std::min(ceil_div(per_image, positions), out.size(2));
-  const int64_t rows = ceil_div(out.size(2), bands);
-  const int64_t chunks_down = ceil_div(out.size(2), rows);
-  const int64_t chunks = ceil_div(out.size(0), images) * chunks_down;
-  deal(chunks, out.numel() / chunks * filters.size(1), [&](int64_t begin, int64_t end) {
+  const int64_t per_image = out.numel() / (out.size(0) * out.size(1));
+  const Chunks chunks(geometry, positions_for(filters.size(1)),
+                      geometry.is_channels_last() || per_image < kLeastChunkLines);
+  const int64_t cost = out.numel() / chunks.count() * filters.size(1);
+  deal(chunks.count(), cost, [&](int64_t begin, int64_t end) {
     const c10::impl::ExcludeDispatchKeyGuard on_this_thread(kAboveKernels);
     for (int64_t chunk = begin; chunk < end; ++chunk) {
-      const int64_t image = chunk / chunks_down * images;
-      const int64_t row = chunk % chunks_down * rows;
-      const Unfolded unfolded(geometry,
-                              windows.slice(0, image, image + images).slice(1, row, row + rows));
-      write({dtype, filters, unfolded.matrix(), addend},
-            out.slice(0, image, image + images).slice(2, row, row + rows).transpose(0, 1));
+      const Unfolded unfolded(geometry, chunks.of_windows(windows, chunk));
+      write(
+          {.dtype = dtype, .a = filters, .b = unfolded.matrix(), .addend = addend, .masks = masks},
+          chunks.of_output(out, chunk));
     }
   });
   return out;
@@ -72,31 +78,41 @@ Results forward(const Call& call, int64_t groups) {
   const at::Tensor& input = call.args[0].toTensor();
   const at::Tensor& weight = call.args[1].toTensor();
   const at::Tensor bias = call.args[2].isTensor() ? call.args[2].toTensor() : at::Tensor{};
-  const Geometry geometry(input, weight, call.args.subspan(3));
+  Geometry geometry(input, weight, call.args.subspan(3));
   if (!is_ours(geometry, call.dtype, groups)) return {};
   if (bias.defined() && bias.sizes() != weight.sizes().slice(0, 1)) return {};
-  if (groups != 1) return {depthwise_forward(geometry, input, weight, bias)};
-  return {convolve(geometry, call.dtype, input, weight, bias)};
+  const at::MemoryFormat format = stock_format(geometry, call.dtype, input, weight, false, groups);
+  if (!adopt(geometry, format, groups)) return {};
+  const at::Tensor out = groups == 1
+                             ? convolve(geometry, call.dtype, input, weight, bias, Masks::kOnlyA)
+                             : depthwise_forward(geometry, input, weight, bias);
+  return {in_format(out, call.dtype, format)};
 }
 
-/// Each chunk takes some channels at all positions, so that every sum is rounded once.
+/// The chunks' parts add up in fp32, so that every sum is rounded once. Zeros count as masks here,
+/// which sends an input that came from a ReLU straight to fp32: along its positions such a channel
+/// is so sparse that int16 would fail its test, at a greater cost.
 at::Tensor weight_gradient(const Geometry& geometry, const at::Tensor& gradient,
                            const at::Tensor& input) {
   const at::ScalarType dtype = gradient.scalar_type();
-  const at::Tensor out =
-      at::detail::empty_cpu(geometry.weight_sizes, dtype, false, geometry.format);
   const at::Tensor windows = geometry.windows(input, dtype);
-  const at::Tensor by_filter = gradient.transpose(0, 1).flatten(1);
-
-  const int64_t window = out.numel() / out.size(0);
-  const int64_t lines = std::max(kChunkElements / by_filter.size(1), kLeastChunkLines);
-  const int64_t channels = ceil_div(out.size(1), ceil_div(window, lines));
-  for (int64_t first = 0; first < out.size(1); first += channels) {
-    const Unfolded unfolded(geometry, windows.slice(geometry.dims + 1, first, first + channels));
-    write({dtype, by_filter, unfolded.matrix().t()},
-          geometry.in_window_order(out.slice(1, first, first + channels), 1));
+  const int64_t window = c10::multiply_integers(c10::IntArrayRef(geometry.weight_sizes).slice(1));
+  // Each chunk reads and writes all the sums, which takes longer chunks to repay.
+  const Chunks chunks(geometry, 2 * positions_for(window), true);
+  const bool in_parts = chunks.count() > 1;
+  const at::Tensor out = at::detail::empty_cpu(geometry.weight_sizes, in_parts ? at::kFloat : dtype,
+                                               false, geometry.format);
+  const at::Tensor sums = geometry.in_window_order(out, 1).view({-1, window});
+  for (int64_t chunk = 0; chunk < chunks.count(); ++chunk) {
+    const Unfolded unfolded(geometry, chunks.of_windows(windows, chunk));
+    TensorProduct{.dtype = dtype,
+                  .a = chunks.of_output(gradient, chunk).flatten(1),
+                  .b = unfolded.matrix().t(),
+                  .addend = chunk == 0 ? at::Tensor{} : sums,
+                  .is_partial = in_parts}
+        .write_to(sums);
   }
-  return out;
+  return out.to(dtype);
 }
 
 at::Tensor input_gradient(const Geometry& geometry, const at::Tensor& gradient,
@@ -112,13 +128,22 @@ at::Tensor input_gradient(const Geometry& geometry, const at::Tensor& gradient,
   }
   const at::ScalarType dtype = gradient.scalar_type();
   if (std::ranges::count(geometry.stride, 1) == geometry.dims && is_ours(reverse, dtype)) {
-    return convolve(reverse, dtype, gradient, weight.flip(spatial).transpose(0, 1), {});
+    return convolve(reverse, dtype, gradient, weight.flip(spatial).transpose(0, 1), {},
+                    Masks::kNeither);
   }
   const auto wide =
       at::convolution_backward(gradient.to(at::kFloat), input.to(at::kFloat), weight.to(at::kFloat),
                                std::nullopt, geometry.stride, geometry.padding, geometry.dilation,
                                false, c10::DimVector(geometry.dims, 0), 1, {true, false, false});
-  return std::get<0>(wide).to(dtype);
+  return std::get<0>(wide);
+}
+
+/// `options` are stride, padding, dilation, transposed, output_padding and groups.
+std::optional<at::MemoryFormat> format_of(const at::Tensor& input, const at::Tensor& weight,
+                                          std::span<const c10::IValue> options) {
+  if (input.dim() != weight.dim() || input.dim() < 3 || input.numel() == 0) return std::nullopt;
+  return stock_format(Geometry(input, weight, options), input.scalar_type(), input, weight,
+                      options[3].toBool(), options[5].toInt(), options[4].toDimVector());
 }
 
 }  // namespace
@@ -137,7 +162,7 @@ Results conv_nd(const Call& call) {
 Results convolution_backward(const Call& call) {
   const at::Tensor& input = call.args[1].toTensor();
   const at::Tensor& weight = call.args[2].toTensor();
-  const Geometry geometry(input, weight, call.args.subspan(4));
+  Geometry geometry(input, weight, call.args.subspan(4));
   const bool transposed = call.args[7].toBool();
   const int64_t groups = call.args[9].toInt();
   const c10::List<bool> wanted = call.args[10].toBoolList();
@@ -145,20 +170,32 @@ Results convolution_backward(const Call& call) {
       !call.args[0].toTensor().sizes().equals(geometry.out_sizes())) {
     return {};
   }
+  const at::MemoryFormat format = stock_format(geometry, call.dtype, input, weight, false, groups);
+  if (!adopt(geometry, format, groups)) return {};
   const at::Tensor gradient = call.args[0].toTensor().contiguous(geometry.format);
   Results results(3);
   if (wanted[0]) {
     results[0] = groups == 1 ? input_gradient(geometry, gradient, input, weight)
                              : depthwise_input_gradient(geometry, gradient, weight);
+    results[0] = in_format(results[0], call.dtype, format);
   }
   if (wanted[1]) {
     results[1] =
         (groups == 1 ? weight_gradient : depthwise_weight_gradient)(geometry, gradient, input);
+    results[1] = in_format(results[1], call.dtype, format);
   }
   if (wanted[2]) {
     results[2] = gradient.flatten(2).sum(c10::IntArrayRef{0, 2}, false, at::kFloat).to(call.dtype);
   }
   return results;
+}
+
+std::optional<at::MemoryFormat> convolution_format(const Call& call) {
+  return format_of(call.args[0].toTensor(), call.args[1].toTensor(), call.args.subspan(3));
+}
+
+std::optional<at::MemoryFormat> convolution_backward_format(const Call& call) {
+  return format_of(call.args[1].toTensor(), call.args[2].toTensor(), call.args.subspan(4));
 }
 
 }  // namespace castwise::cpu

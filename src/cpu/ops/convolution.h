@@ -14,4 +14,8 @@ Results conv_nd(const Call& call);
 
 Results convolution_backward(const Call& call);
 
+/// The layout of the results of PyTorch's own 16-bit kernel, which compiled code relies on.
+std::optional<at::MemoryFormat> convolution_format(const Call& call);
+std::optional<at::MemoryFormat> convolution_backward_format(const Call& call);
+
 }  // namespace castwise::cpu

@@ -43,7 +43,7 @@ at::Tensor convolve(Depthwise job, c10::IntArrayRef sizes, const at::Tensor& wei
 }  // namespace
 
 bool is_our_depthwise(const Geometry& geometry, int64_t groups) {
-  if (geometry.dims > 2 || geometry.is_channels_last()) return false;
+  if (geometry.dims > 2) return false;
   for (int64_t d = 0; d < geometry.dims; ++d) {
     // With more padding, the input's gradient would have to crop.
     if (geometry.padding[d] > geometry.dilation[d] * (geometry.weight_sizes[d + 2] - 1))

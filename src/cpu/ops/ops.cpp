@@ -10,7 +10,9 @@
 #include "cpu/ops/attention.h"
 #include "cpu/ops/convolution.h"
 #include "cpu/ops/gelu.h"
+#include "cpu/ops/layout.h"
 #include "cpu/ops/products.h"
+#include "dispatch/storage.h"
 
 namespace castwise::cpu {
 namespace {
@@ -31,6 +33,8 @@ struct Takeover {
   std::vector<const char*> ops;
   Attempt attempt;
   Otherwise otherwise;
+  /// For a widened op whose fp32 kernel may lay out its results differently.
+  std::optional<at::MemoryFormat> (*format_of)(const Call&) = nullptr;
 };
 
 const std::vector<Takeover>& takeovers() {
@@ -44,8 +48,11 @@ const std::vector<Takeover>& takeovers() {
       {{"addbmm", "addbmm_", "addbmm.out"}, addbmm, Otherwise::kStock},
       {{"_addmm_activation", "_addmm_activation.out"}, addmm_activation, Otherwise::kStock},
       {{"gelu"}, gelu, Otherwise::kStock},
-      {{"_convolution"}, convolution, Otherwise::kWiden},
-      {{"convolution_backward"}, convolution_backward, Otherwise::kWiden},
+      {{"_convolution"}, convolution, Otherwise::kWiden, convolution_format},
+      {{"convolution_backward"},
+       convolution_backward,
+       Otherwise::kWiden,
+       convolution_backward_format},
       {{"_scaled_dot_product_flash_attention_for_cpu"},
        flash_attention,
        Otherwise::kWidenAndNarrowFirst},
@@ -69,16 +76,13 @@ void widen(std::span<c10::IValue> args) {
   }
 }
 
-/// The backward of an undecorated autograd.Function runs outside its region, on whatever dtypes the
-/// rules gave the tensors that it saved. A mix is then our doing, not an error of the user's.
-bool is_in_backward() { return torch::autograd::get_current_graph_task_id() != -1; }
-
 class CpuKernel {
  public:
   CpuKernel(const c10::OperatorHandle& op, const Takeover& takeover)
       : stock_(dispatch::current_kernel(op, c10::DispatchKey::CPU)),
         attempt_(takeover.attempt),
         otherwise_(takeover.otherwise),
+        format_of_(takeover.format_of),
         argument_count_(op.schema().arguments().size()),
         result_count_(op.schema().returns().size()) {
     for (size_t i = 0; i < argument_count_; ++i) {
@@ -94,14 +98,18 @@ class CpuKernel {
     const at::Tensor& first = args[0].toTensor();
     const at::ScalarType dtype = first.scalar_type();
     if (!is_uniform(args, dtype)) {
+      // The backward of an undecorated autograd.Function runs outside its region, on whatever
+      // dtypes the rules gave the tensors that it saved. A mix is then our doing, not the user's
+      // error.
       if (!written_ && is_in_backward()) widen(args);
       return stock_(op, keys, stack);
     }
     if (dtype != at::kBFloat16 && dtype != at::kHalf) return stock_(op, keys, stack);
 
+    check_storages(op.schema(), args);
     const c10::impl::ExcludeDispatchKeyGuard below_autocast(kAboveKernels);
     Results results = attempt_ == nullptr ? Results{} : attempt_({args, dtype});
-    if (!results.empty() && (!written_ || deliver(results[0], args[*written_].toTensor()))) {
+    if (!results.empty() && (!written_ || deliver(op, results[0], args[*written_].toTensor()))) {
       stack.resize(stack.size() - argument_count_);
       for (at::Tensor& result : results) stack.emplace_back(std::move(result));
     } else if (otherwise_ == Otherwise::kStock || onednn_support(dtype) != Native::kNone) {
@@ -121,28 +129,41 @@ class CpuKernel {
     });
   }
 
+  /// An `out=` is checked once it has its size.
+  static void check_storages(const c10::FunctionSchema& schema, std::span<const c10::IValue> args) {
+    for (size_t i = 0; i < args.size(); ++i) {
+      const c10::Argument& argument = schema.arguments()[i];
+      if (!args[i].isTensor() || argument.is_out()) continue;
+      dispatch::check_has_its_data(schema.name(), argument.name(), args[i].toTensor());
+    }
+  }
+
   /// Moves a result into the caller's tensor, which may overlap an input. False if it cannot fit.
-  bool deliver(at::Tensor& result, const at::Tensor& written) const {
+  bool deliver(const c10::OperatorHandle& op, at::Tensor& result, const at::Tensor& written) const {
     const bool in_place = written_ == 0;
     if (in_place && written.sizes() != result.sizes()) return false;
     at::native::resize_output(written, result.sizes());
+    dispatch::check_has_its_data(op.schema().name(), "out", written);
     result = written.copy_(result);
     return true;
   }
 
   void run_widened(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack& stack,
                    at::ScalarType dtype) const {
-    widen(dispatch::arguments(stack, argument_count_));
+    const auto args = dispatch::arguments(stack, argument_count_);
+    const auto format = format_of_ == nullptr ? std::nullopt : format_of_({args, dtype});
+    widen(args);
     stock_(op, keys, stack);
     const size_t narrowed = otherwise_ == Otherwise::kWiden ? result_count_ : 1;
     for (c10::IValue& value : dispatch::arguments(stack, result_count_).first(narrowed)) {
-      if (has_dtype(value, at::kFloat)) value = value.toTensor().to(dtype);
+      if (has_dtype(value, at::kFloat)) value = in_format(value.toTensor(), dtype, format);
     }
   }
 
   dispatch::Kernel stock_;
   Attempt attempt_;
   Otherwise otherwise_;
+  decltype(Takeover::format_of) format_of_;
   size_t argument_count_;
   size_t result_count_;
   std::optional<size_t> written_;
@@ -150,6 +171,8 @@ class CpuKernel {
 };
 
 }  // namespace
+
+bool is_in_backward() { return torch::autograd::get_current_graph_task_id() != -1; }
 
 Native onednn_support(at::ScalarType dtype) {
   const bool enabled = at::hasMKLDNN() && at::globalContext().userEnabledMkldnn();
@@ -167,6 +190,7 @@ std::vector<dispatch::Registration> register_kernels() {
       if (op) registrations.emplace_back(*op, c10::DispatchKey::CPU, CpuKernel(*op, takeover));
     }
   }
+  registrations.push_back(watch_linear());
   return registrations;
 }
 

@@ -23,6 +23,9 @@ inline Element element_of(at::ScalarType dtype) {
 /// What oneDNN has for a 16-bit dtype, if PyTorch may use it.
 Native onednn_support(at::ScalarType dtype);
 
+/// Whether this thread is running a backward pass.
+bool is_in_backward();
+
 /// One call of an op whose first argument is a tensor of 16-bit type.
 struct Call {
   std::span<const c10::IValue> args;

@@ -26,8 +26,11 @@ std::optional<TensorProduct> with_addend(const Call& call) {
                        call.args[4].toScalar().toFloat()};
 }
 
-Results compute_if_ours(const std::optional<TensorProduct>& product, int64_t dims) {
+Results compute_if_ours(std::optional<TensorProduct> product, int64_t dims) {
   if (!product || product->a.dim() != dims || !product->is_ours()) return {};
+  // A bias marks a layer, as GPT-2 writes it and as compiled code calls it.
+  if (dims == 2)
+    product->masks = masks_of_matrices(product->addend.defined() && product->addend.dim() == 1);
   return {product->compute()};
 }
 
@@ -66,16 +69,19 @@ c10::DimVector TensorProduct::sizes() const {
 void TensorProduct::write_to(const at::Tensor& out) const {
   const Matrix target = matrix_of(out, out.mutable_data_ptr());
   const bool adds = addend.defined() && beta != 0;
-  const Product product{.precision = element_of(dtype),
-                        .m = a.size(-2),
-                        .n = b.size(-1),
-                        .k = a.size(-1),
-                        .a = input_matrix(a),
-                        .b = input_matrix(b),
-                        .addend = adds ? input_matrix(addend) : Matrix{},
-                        .out = target,
-                        .alpha = alpha,
-                        .beta = adds ? beta : 0};
+  Product product{.precision = element_of(dtype),
+                  .m = a.size(-2),
+                  .n = b.size(-1),
+                  .k = a.size(-1),
+                  .a = input_matrix(a),
+                  .b = input_matrix(b),
+                  .addend = adds ? input_matrix(addend) : Matrix{},
+                  .out = target,
+                  .alpha = alpha,
+                  .beta = adds ? beta : 0,
+                  .is_partial = is_partial};
+  product.a.zeros_are_mask = masks == Masks::kEither || masks == Masks::kOnlyA;
+  product.b.zeros_are_mask = masks == Masks::kEither || masks == Masks::kOnlyB;
   matmul(product, {.count = a.dim() == 3 ? a.size(0) : 1,
                    .a_stride = stride_from_end(a, 3),
                    .b_stride = stride_from_end(b, 3),
@@ -101,7 +107,7 @@ Results addmv(const Call& call) {
   }
   // As one row: the vector times the transposed matrix.
   product->a = std::exchange(product->b, product->a.t()).unsqueeze(0);
-  Results results = compute_if_ours(product, 2);
+  Results results = compute_if_ours(std::move(product), 2);
   if (!results.empty()) results[0].squeeze_(0);
   return results;
 }
@@ -112,7 +118,7 @@ Results addbmm(const Call& call) {
   // The batch joins the depth, so that the whole sum is rounded once.
   product->a = product->a.transpose(0, 1).flatten(1);
   product->b = product->b.flatten(0, 1);
-  return compute_if_ours(product, 2);
+  return compute_if_ours(std::move(product), 2);
 }
 
 Results addmm_activation(const Call& call) {

@@ -1,6 +1,7 @@
 // The matmul on tensors.
 #pragma once
 
+#include "cpu/ops/masks.h"
 #include "cpu/ops/ops.h"
 
 namespace castwise::cpu {
@@ -22,6 +23,9 @@ struct TensorProduct {
   at::Tensor addend = {};
   float beta = 1;
   float alpha = 1;
+  Masks masks = Masks::kEither;
+  /// Whether the addend and `out` are fp32 parts of a longer sum, which are not rounded.
+  bool is_partial = false;
 
   /// Whether the shapes agree and none is empty.
   bool is_valid() const;

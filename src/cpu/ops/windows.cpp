@@ -27,11 +27,7 @@ Geometry::Geometry(const at::Tensor& input, const at::Tensor& weight,
       dims(std::max<int64_t>(weight.dim() - 2, 0)),
       stride(for_each_dim(lists[0], dims)),
       padding(for_each_dim(lists[1], dims)),
-      dilation(for_each_dim(lists[2], dims)),
-      format(input.suggest_memory_format()) {
-  // As in PyTorch, either operand asks for channels-last.
-  if (!is_channels_last()) format = weight.suggest_memory_format();
-}
+      dilation(for_each_dim(lists[2], dims)) {}
 
 bool Geometry::is_valid(int64_t groups) const {
   const auto all_from = [&](const c10::DimVector& values, int64_t least) {
@@ -70,6 +66,37 @@ at::Tensor Geometry::windows(const at::Tensor& input, at::ScalarType dtype) cons
   strides.push_back(source.stride(1));
   for (int64_t d = 0; d < dims; ++d) strides.push_back(source.stride(d + 2) * dilation[d]);
   return source.as_strided(sizes, strides);
+}
+
+Chunks::Chunks(const Geometry& geometry, int64_t positions, bool joins_images)
+    : sizes_(geometry.out_sizes()) {
+  sizes_.erase(sizes_.begin() + 1);
+  box_.resize(sizes_.size());
+  int64_t room = positions;
+  for (int64_t d = geometry.dims; d >= 0; --d) {
+    const int64_t most = d == 0 && !joins_images ? 1 : std::max<int64_t>(room, 1);
+    box_[d] = ceil_div(sizes_[d], ceil_div(sizes_[d], most));
+    count_ *= ceil_div(sizes_[d], box_[d]);
+    room /= sizes_[d];
+  }
+}
+
+at::Tensor Chunks::slice(at::Tensor tensor, int64_t first_dim, int64_t chunk) const {
+  for (int64_t d = std::ssize(sizes_) - 1; d >= 0; --d) {
+    const int64_t boxes = ceil_div(sizes_[d], box_[d]);
+    const int64_t first = chunk % boxes * box_[d];
+    if (boxes > 1) tensor = tensor.slice(first_dim + d, first, first + box_[d]);
+    chunk /= boxes;
+  }
+  return tensor;
+}
+
+at::Tensor Chunks::of_windows(const at::Tensor& windows, int64_t chunk) const {
+  return slice(windows, 0, chunk);
+}
+
+at::Tensor Chunks::of_output(const at::Tensor& output, int64_t chunk) const {
+  return slice(output.transpose(0, 1), 1, chunk);
 }
 
 Unfolded::Unfolded(const Geometry& geometry, const at::Tensor& windows) {

@@ -11,7 +11,8 @@
 namespace castwise::cpu {
 
 struct Geometry {
-  /// From three lists that have a value for each dimension, or one for all.
+  /// From three lists that have a value for each dimension, or one for all. It starts out
+  /// channels-first.
   Geometry(const at::Tensor& input, const at::Tensor& weight, std::span<const c10::IValue> lists);
 
   /// Whether the call is well formed, and its output is not empty.
@@ -33,7 +34,28 @@ struct Geometry {
   c10::DimVector stride;
   c10::DimVector padding;
   c10::DimVector dilation;
-  at::MemoryFormat format;
+  at::MemoryFormat format = at::MemoryFormat::Contiguous;
+};
+
+/// Divides the images and output positions into boxes of about `positions` each, so that only a
+/// box's windows are ever unfolded.
+class Chunks {
+ public:
+  Chunks(const Geometry& geometry, int64_t positions, bool joins_images);
+
+  int64_t count() const { return count_; }
+  /// One chunk of `Geometry::windows`.
+  at::Tensor of_windows(const at::Tensor& windows, int64_t chunk) const;
+  /// One chunk of the output or its gradient, with the channels first.
+  at::Tensor of_output(const at::Tensor& output, int64_t chunk) const;
+
+ private:
+  at::Tensor slice(at::Tensor tensor, int64_t first_dim, int64_t chunk) const;
+
+  // Both are over the images, then each spatial dimension.
+  c10::DimVector sizes_;
+  c10::DimVector box_;
+  int64_t count_ = 1;
 };
 
 /// A slice of `Geometry::windows` as the columns of a matrix.
