@@ -23,11 +23,19 @@ bool is_parameter(const c10::TensorImpl& tensor) {
   return object != nullptr && PyObject_TypeCheck(object, parameter_type) != 0;
 }
 
+double memory_fraction(c10::Device device) {
+  const py::gil_scoped_acquire gil;
+  const py::object backend = py::module_::import("torch").attr("get_device_module")(device.str());
+  const py::object ask = py::getattr(backend, "get_per_process_memory_fraction", py::none());
+  return ask.is_none() ? 1 : ask(int{device.index()}).cast<double>();
+}
+
 void introduce_host() {
   const py::module_ torch = py::module_::import("torch");
   parameter_type = reinterpret_cast<PyTypeObject*>(
       py::object(torch.attr("nn").attr("Parameter")).release().ptr());
   castwise::engine::host().is_parameter = is_parameter;
+  castwise::engine::host().memory_fraction = memory_fraction;
 
   const py::object slice =
       torch.attr("UntypedStorage")(1, py::arg("device") = "cpu")[py::slice(0, 1, 1)];

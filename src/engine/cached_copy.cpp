@@ -40,8 +40,7 @@ CastKey::CastKey(const at::Tensor& weight, at::ScalarType target)
     : from(weight.scalar_type()),
       to(target),
       offset(weight.storage_offset()),
-      sizes(weight.sizes()),
-      strides(weight.strides()),
+      elements(weight.numel()),
       stream(c10::impl::getDeviceGuardImpl(weight.device().type())->getStream(weight.device())) {}
 
 int64_t version_of(const at::Tensor& weight) {

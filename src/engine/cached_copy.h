@@ -6,7 +6,8 @@
 
 namespace castwise::engine {
 
-/// Which elements of a storage a weight is, and what it is cast to. Views are weights too.
+/// Which run of a storage's elements a weight is, and what it is cast to. Views are weights too. A
+/// copy has its elements in the same order, so a weight and its transpose share one.
 struct CastKey {
   CastKey(const at::Tensor& weight, at::ScalarType target);
   bool operator==(const CastKey&) const = default;
@@ -14,8 +15,7 @@ struct CastKey {
   at::ScalarType from;
   at::ScalarType to;
   int64_t offset;
-  c10::DimVector sizes;
-  c10::DimVector strides;
+  int64_t elements;
   /// A copy is ready only for work that is queued behind its cast.
   c10::Stream stream;
 };

@@ -3,10 +3,10 @@
 #include <ATen/SavedTensorHooks.h>
 #include <ATen/native/Resize.h>
 
+#include "dispatch/storage.h"
 #include "engine/masks.h"
 #include "engine/region.h"
 #include "engine/tensors.h"
-#include "engine/weight_cache.h"
 
 namespace castwise::engine {
 namespace {
@@ -64,6 +64,11 @@ at::ScalarType choose_dtype(const CastPlan& plan, const Survey& survey, c10::Dev
 CastCall::CastCall(const CastPlan& plan, c10::DeviceType device, std::span<c10::IValue> args)
     : plan_(plan), device_(device), args_(args) {}
 
+weight_cache::Use CastCall::use_of(const PlannedArgument& argument, bool can_read_directly) {
+  if (call_number_ == 0) call_number_ = weight_cache::next_call();
+  return {call_number_, argument.index == 0 && args_[0].isTensor(), can_read_directly};
+}
+
 at::Tensor CastCall::try_directly() {
   if (plan_.direct.without_gradients == nullptr || device_ != at::kCPU) return {};
   const at::ScalarType dtype = region_dtype(device_);
@@ -79,7 +84,9 @@ at::Tensor CastCall::try_directly() {
       const bool cached = plan_.rule == Rule::kLower && tensor.defined() &&
                           tensor.scalar_type() != dtype && tensor.numel() >= kLeastWorthCaching &&
                           weight_cache::accepts(tensor, argument.named_weight);
-      return cached ? weight_cache::cast(tensor, dtype, /*can_read_directly=*/true) : at::Tensor{};
+      return cached
+                 ? weight_cache::cast(tensor, dtype, use_of(argument, /*can_read_directly=*/true))
+                 : at::Tensor{};
     });
   }
   const c10::impl::ExcludeDispatchKeyGuard below_autograd(
@@ -155,11 +162,13 @@ at::Tensor CastCall::cast(const at::Tensor& tensor, const PlannedArgument& argum
     return stand_ins_.emplace_back(Cast{tensor, tensor.to(dtype)}).copy;
   }
   if (!is_16_bit(dtype)) return tensor.to(dtype);
+  if (is_plain(tensor)) dispatch::check_has_its_data("autocast", "an argument", tensor);
   if (argument.role == Role::kAddedMask || argument.role == Role::kAttentionMask) {
     return narrow_added_mask(tensor, dtype);
   }
   if (plan_.rule == Rule::kLower && weight_cache::accepts(tensor, argument.named_weight)) {
-    const at::Tensor copy = weight_cache::cast(tensor, dtype, /*can_read_directly=*/false);
+    const at::Tensor copy =
+        weight_cache::cast(tensor, dtype, use_of(argument, /*can_read_directly=*/false));
     return cached_.emplace_back(Cast{tensor, copy}).copy;
   }
   // Self-attention is told by its three inputs being one tensor. With gradients, each use needs its

@@ -4,6 +4,7 @@
 #include <c10/util/SmallVector.h>
 
 #include "engine/cast_plan.h"
+#include "engine/weight_cache.h"
 
 namespace castwise::engine {
 
@@ -30,10 +31,12 @@ class CastCall {
   at::ScalarType dtype_for(const PlannedArgument& argument, size_t index) const;
   at::Tensor cast(const at::Tensor& tensor, const PlannedArgument& argument, at::ScalarType dtype);
   bool set_dtype_argument();
+  weight_cache::Use use_of(const PlannedArgument& argument, bool can_read_directly);
 
   const CastPlan& plan_;
   c10::DeviceType device_;
   std::span<c10::IValue> args_;
+  uint64_t call_number_ = 0;  // For the weight cache, once it is asked.
   /// One for each index of a foreach op's lists, else one in all. Undefined means no cast.
   c10::SmallVector<at::ScalarType, 1> dtypes_;
   /// Widened stand-ins for tensors that the op writes.

@@ -7,9 +7,11 @@
 
 #include "cpu/ops/convolution.h"
 #include "cpu/ops/products.h"
+#include "dispatch/storage.h"
 #include "engine/direct_training.h"
 #include "engine/region.h"
 #include "engine/tensors.h"
+#include "engine/weight_cache.h"
 
 namespace castwise::engine {
 namespace {
@@ -29,11 +31,14 @@ at::Tensor as_direct(Arguments args, at::ScalarType dtype) {
 
 /// ATen folds the leading dimensions of a contiguous input into the rows of one product.
 at::Tensor folded(const at::Tensor& input, const at::Tensor& matrix, const at::Tensor& bias,
-                  at::ScalarType dtype) {
+                  at::ScalarType dtype, bool is_layer) {
   const bool is_matrix = input.dim() == 2;
   if (input.dim() < 2 || input.numel() == 0 || !(is_matrix || input.is_contiguous())) return {};
-  const cpu::TensorProduct product{dtype, is_matrix ? input : input.view({-1, input.size(-1)}),
-                                   matrix, bias};
+  const cpu::TensorProduct product{.dtype = dtype,
+                                   .a = is_matrix ? input : input.view({-1, input.size(-1)}),
+                                   .b = matrix,
+                                   .addend = bias,
+                                   .masks = cpu::masks_of_matrices(is_layer)};
   if (!product.is_ours()) return {};
   at::Tensor out = product.compute();
   c10::DimVector sizes(input.sizes());
@@ -50,11 +55,11 @@ at::Tensor linear(Arguments args, at::ScalarType dtype) {
   const at::Tensor& weight = args[1].toTensor();
   const at::Tensor bias = optional_tensor(args[2]);
   if (weight.dim() != 2 || (bias.defined() && bias.dim() != 1)) return {};
-  return folded(args[0].toTensor(), weight.t(), bias, dtype);
+  return folded(args[0].toTensor(), weight.t(), bias, dtype, /*is_layer=*/true);
 }
 
 at::Tensor matmul(Arguments args, at::ScalarType dtype) {
-  return folded(args[0].toTensor(), args[1].toTensor(), {}, dtype);
+  return folded(args[0].toTensor(), args[1].toTensor(), {}, dtype, /*is_layer=*/false);
 }
 
 template <int64_t Dims>
@@ -65,11 +70,12 @@ at::Tensor convolution(Arguments args, at::ScalarType dtype) {
 
 at::Tensor trained(const at::Tensor& input, const at::Tensor& weight, const at::Tensor& bias,
                    bool transposed, at::ScalarType dtype) {
-  // A smaller weight is cast in less time than a custom autograd node takes.
+  // A smaller gradient is cast in less time than a custom autograd node takes.
   constexpr int64_t kLeastWeight = 1 << 17;
-  if (weight.dim() != 2 || weight.scalar_type() != at::kFloat || weight.numel() < kLeastWeight ||
-      !weight.is_contiguous() || weight.is_inference() || input.dim() < 2 || input.numel() == 0 ||
-      !input.is_contiguous() || cpu::onednn_support(dtype) == cpu::Native::kMatrixUnits) {
+  if (!weight.requires_grad() || weight.dim() != 2 || weight.scalar_type() != at::kFloat ||
+      weight.numel() < kLeastWeight || !weight.is_contiguous() || weight.is_inference() ||
+      input.dim() < 2 || input.numel() == 0 || !input.is_contiguous() ||
+      cpu::onednn_support(dtype) == cpu::Native::kMatrixUnits) {
     return {};
   }
   c10::DimVector sizes(input.sizes());
@@ -78,8 +84,16 @@ at::Tensor trained(const at::Tensor& input, const at::Tensor& weight, const at::
       (bias.defined() && bias.sizes() != c10::IntArrayRef(sizes.back()))) {
     return {};
   }
-  const at::Tensor out = product_with_gradients(input.to(dtype).flatten(0, -2), weight,
-                                                bias.defined() ? bias.to(dtype) : bias, transposed);
+  // The input's gradient needs the weight as it is now, and it may change before the backward pass.
+  std::optional<at::Tensor> copy;
+  if (input.requires_grad()) {
+    copy = weight_cache::accepts(weight, /*named_weight=*/true)
+               ? weight_cache::cast(weight, dtype, {weight_cache::next_call()})
+               : weight.to(dtype);
+  }
+  const at::Tensor out = product_with_gradients(
+      input.to(dtype).flatten(0, -2), weight, copy,
+      bias.defined() ? std::optional(bias.to(dtype)) : std::nullopt, transposed);
   return input.dim() == 2 ? out : at::_unsafe_view(out, sizes);
 }
 
@@ -120,7 +134,7 @@ bool can_read_directly(Arguments args, at::ScalarType dtype) {
     const at::Tensor& tensor = value.toTensor();
     return tensor.is_cpu() &&
            (tensor.scalar_type() == at::kFloat || tensor.scalar_type() == dtype) &&
-           is_plain(tensor) && tensor.storage().nbytes() >= tensor.nbytes();
+           is_plain(tensor) && dispatch::has_its_data(tensor);
   };
   return direct_reads_allowed && is_16_bit(dtype) && current_watcher() == Watcher::kNone &&
          std::ranges::all_of(args, is_readable);

@@ -2,9 +2,13 @@
 #include <ATen/ops/native_layer_norm.h>
 #include <ATen/ops/native_layer_norm_backward.h>
 #include <ATen/ops/rms_norm.h>
+#include <c10/core/impl/COW.h>
 #include <torch/csrc/autograd/custom_function.h>
 
+#include <mutex>
+
 #include "engine/by_rows.h"
+#include "engine/write_watch.h"
 
 namespace castwise::engine {
 namespace {
@@ -94,10 +98,23 @@ at::Tensor layer_norm(Arguments args, at::ScalarType /*dtype*/) {
   });
 }
 
+/// What a cast would leave for the backward pass: values that no later write changes. An activation
+/// shares its memory until it is written. That write moves it, so it must have no alias.
+at::Tensor snapshot_of(const at::Tensor& input) {
+  static std::mutex marking;  // PyTorch takes no lock, and two threads may share an activation.
+  const std::scoped_lock lock(marking);
+  if (input.is_leaf()) return input.clone();
+  const size_t saved_by_relu = input.grad_fn()->name() == "ReluBackward0" ? 1 : 0;
+  const bool can_share =
+      is_private(input.storage()) && !may_have_alias(input, /*references=*/2, saved_by_relu) &&
+      c10::impl::cow::has_simple_data_ptr(*input.storage().unsafeGetStorageImpl());
+  return can_share ? input._lazy_clone() : input.clone();
+}
+
 at::Tensor trained_layer_norm(Arguments args, at::ScalarType /*dtype*/) {
   if (!goes_by_rows(args) || args[0].toTensor().is_inference()) return {};
-  return WideningLayerNorm::apply(args[0].toTensor(), widened(args[2]), widened(args[3]),
-                                  args[4].toDouble());
+  return WideningLayerNorm::apply(snapshot_of(args[0].toTensor()), widened(args[2]),
+                                  widened(args[3]), args[4].toDouble());
 }
 
 at::Tensor rms_norm(Arguments args, at::ScalarType /*dtype*/) {

@@ -2,6 +2,7 @@
 
 #include <ATen/EmptyTensor.h>
 #include <torch/csrc/autograd/custom_function.h>
+#include <torch/csrc/autograd/graph_task.h>
 
 #include "cpu/ops/products.h"
 #include "engine/direct.h"
@@ -20,7 +21,8 @@ at::Tensor multiply(const at::Tensor& a, const at::Tensor& b, at::ScalarType dty
   if (needs_gradients(operands) || !can_read_directly(operands, dtype)) {
     return a.to(dtype).mm(b.to(dtype)).to(stored);
   }
-  const cpu::TensorProduct product{dtype, a, b};
+  const cpu::TensorProduct product{
+      .dtype = dtype, .a = a, .b = b, .masks = cpu::masks_of_matrices(/*is_layer=*/false)};
   at::Tensor out = at::detail::empty_cpu(product.sizes(), stored);
   product.write_to(out);
   return out;
@@ -31,29 +33,36 @@ struct DirectLinear : torch::autograd::Function<DirectLinear> {
 
   static at::Tensor forward(AutogradContext* context, const at::Tensor& input,
                             const at::Tensor& weight, const std::optional<at::Tensor>& bias,
-                            bool transposed) {
-    context->save_for_backward({weight.requires_grad() ? input : at::Tensor{},
-                                input.requires_grad() ? weight : at::Tensor{}});
+                            const std::optional<at::Tensor>& copy, bool transposed) {
+    context->save_for_backward({input});
+    context->saved_data["copy"] = copy;
     context->saved_data["transposed"] = transposed;
     context->saved_data["has_bias"] = bias.has_value();
-    return cpu::TensorProduct{input.scalar_type(), input, transposed ? weight.t() : weight,
-                              bias.value_or(at::Tensor{})}
+    const at::Tensor& matrix = copy ? *copy : weight;
+    return cpu::TensorProduct{.dtype = input.scalar_type(),
+                              .a = input,
+                              .b = transposed ? matrix.t() : matrix,
+                              .addend = bias.value_or(at::Tensor{}),
+                              .masks = cpu::Masks::kOnlyB}
         .compute();
   }
 
   static variable_list backward(AutogradContext* context, variable_list gradients) {
     const c10::impl::ExcludeDispatchKeyGuard without_autocast(c10::autocast_dispatch_keyset);
-    const variable_list saved = context->get_saved_variables();
-    const at::Tensor& input = saved[0];
-    const at::Tensor& weight = saved[1];
+    const at::Tensor input = context->get_saved_variables()[0];
     const at::Tensor& gradient = gradients[0];
     const at::ScalarType dtype = gradient.scalar_type();
     const bool transposed = context->saved_data["transposed"].toBool();
 
-    variable_list results(4);
+    // The copy gets none. It is an input so that a double backward can reach the weight through it.
+    variable_list results(5);
     if (context->needs_input_grad(0)) {
-      results[0] = multiply(gradient, transposed ? weight : weight.t(), dtype, dtype);
+      const at::Tensor& copy = context->saved_data["copy"].toTensor();
+      results[0] = multiply(gradient, transposed ? copy : copy.t(), dtype, dtype);
     }
+    // A saved variable would stay until the weight's gradient had been allocated beside it.
+    if (!torch::autograd::get_current_graph_task_keep_graph())
+      context->saved_data["copy"] = c10::IValue();
     if (context->needs_input_grad(1)) {
       results[1] = transposed ? multiply(gradient.t(), input, dtype, at::kFloat)
                               : multiply(input.t(), gradient, dtype, at::kFloat);
@@ -68,9 +77,9 @@ struct DirectLinear : torch::autograd::Function<DirectLinear> {
 }  // namespace
 
 at::Tensor product_with_gradients(const at::Tensor& input, const at::Tensor& weight,
-                                  const at::Tensor& bias, bool transposed) {
-  return DirectLinear::apply(input, weight, bias.defined() ? std::optional(bias) : std::nullopt,
-                             transposed);
+                                  const std::optional<at::Tensor>& copy,
+                                  const std::optional<at::Tensor>& bias, bool transposed) {
+  return DirectLinear::apply(input, weight, bias, copy, transposed);
 }
 
 }  // namespace castwise::engine

@@ -68,7 +68,7 @@ class Registry {
       entry.hook = std::make_unique<Hook>(entry.op, /*always_has_plan=*/false);
       refresh(entry);
     }
-    weight_cache::clear();
+    weight_cache::forget_all();
     if (entries_.empty()) lazy_clone_guard_.reset();
   }
 

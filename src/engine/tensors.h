@@ -43,24 +43,24 @@ void for_each_tensor(const c10::IValue& value, const Visit& visit) {
   }
 }
 
-/// Replaces each tensor for which replace(tensor, index) returns a defined one. A list is copied
-/// first, because it may be the caller's.
+/// Replaces each tensor for which replace(tensor, index) returns a defined one. A list is
+/// copied, because it may be the caller's.
 template <class Replace>
 void replace_tensors(c10::IValue& value, const Replace& replace) {
-  std::optional<c10::impl::GenericList> list;
-  at::Tensor single;
+  c10::SmallVector<std::pair<size_t, at::Tensor>, 2> replacements;
   for_each_tensor(value, [&](const at::Tensor& tensor, size_t index) {
     at::Tensor replacement = replace(tensor, index);
-    if (!replacement.defined()) return;
-    if (value.isTensor()) {
-      single = std::move(replacement);
-      return;
-    }
-    if (!list) list = value.toList().copy();
-    list->set(index, std::move(replacement));
+    if (replacement.defined()) replacements.emplace_back(index, std::move(replacement));
   });
-  if (single.defined()) value = std::move(single);
-  if (list) value = *list;
+  if (replacements.empty()) return;
+  if (value.isTensor()) {
+    value = std::move(replacements[0].second);
+    return;
+  }
+  // Only now, because the weight cache counts the references to a tensor.
+  const c10::impl::GenericList list = value.toList().copy();
+  for (auto& [index, replacement] : replacements) list.set(index, std::move(replacement));
+  value = list;
 }
 
 }  // namespace castwise::engine

@@ -9,51 +9,55 @@
 #include <unordered_map>
 
 #include "engine/cached_copy.h"
-#include "engine/free_memory.h"
+#include "engine/copy_budget.h"
 #include "engine/host.h"
 #include "engine/region.h"
 #include "engine/tensors.h"
 #include "engine/write_watch.h"
 
+// Note [The states of a copy]
+// - *Trusted*: made under a reliable watch, and used until the watch or the version counter reports
+//   a write. Optional copies, which PyTorch's own cache would not keep, are always of this kind.
+// - *Checked*: PyTorch would keep this copy of a weight in training, but the weight may have an
+//   alias. Each use compares every element, which saves no time, but lets the uses share its
+//   memory.
+
 namespace castwise::engine::weight_cache {
 namespace {
 
-/// Compared on each hit, against writes through a pointer that is older than the watch.
+/// Of a trusted copy, on each hit: against a raw pointer that is older than the watch.
 constexpr int64_t kSampledElements = 32;
-/// Copies that PyTorch would not keep may take this share of the free memory.
-constexpr int64_t kFreeMemoryDivisor = 3;
-/// Up to this much is granted without asking, which takes longer than casting a small weight.
-constexpr int64_t kUnmeteredBytes = 1 << 20;
 /// Bounds the search in a storage that is cut into ever new views.
 constexpr size_t kMostViews = 1024;
 
+struct Copy {
+  c10::Storage data = {};
+  bool is_trusted = false;
+  copy_budget::Reservation reservation = {};  // Null unless it is optional.
+};
+
 struct Entry {
   CastKey key;
-  int64_t version = 0;
-  c10::Storage copy = {};  // Null after a first use that did not keep one.
+  uint64_t first_call;
+  int64_t version;
+  Copy copy = {};
 };
 
 /// The casts of one storage.
 struct Record {
-  c10::weak_intrusive_ptr<c10::StorageImpl> storage;
-  std::vector<Entry> entries;
-  bool watched = false;
-  /// Changes with each new watch, so that a cast begun under an older one is not kept.
+  c10::weak_intrusive_ptr<c10::StorageImpl> storage;  // Keeps the address from being reused.
   uint64_t watch_number = 0;
-  /// Something took a mutable pointer without counting a version, and may still hold it.
-  bool exposed = false;
+  std::vector<Entry> entries = {};
 };
 
 /// Freeing a storage may take the GIL, so it waits until the mutex is released.
-using Garbage = std::vector<Record>;
+using Garbage = std::vector<Copy>;
 
 struct Cache {
   std::mutex mutex;
+  Watches watches;
   std::unordered_map<const c10::StorageImpl*, Record> records;
-  std::unordered_map<c10::Device, int64_t> budgets;
-  int64_t optional_bytes = 0;
   int64_t sweep_credit = 0;
-  uint64_t watches = 0;
   std::atomic<bool> hears_region_end = false;
 };
 
@@ -83,15 +87,38 @@ bool is_capturing_graph(const at::Tensor& tensor) {
   }(stream);
 }
 
-bool ensure_cleared_at_region_end() {
+void drop_copies() {
+  Cache& state = cache();
+  decltype(state.records) dropped;
+  const std::scoped_lock lock(state.mutex);
+  dropped.swap(state.records);
+}
+
+thread_local bool left_a_region = false;
+
+bool ensure_dropped_at_region_end() {
   Cache& state = cache();
   if (state.hears_region_end.exchange(true)) return true;
   const bool arranged = call_when_cache_clears([] {
     cache().hears_region_end = false;
-    clear();
+    left_a_region = true;
+    drop_copies();
+    copy_budget::renew();
   });
   if (!arranged) state.hears_region_end = false;
   return arranged;
+}
+
+/// Whether anything has asked for a mutable pointer since this thread's region first used the
+/// storage. That may have been data_ptr(), whose holder no count of references shows.
+bool was_exposed_in_this_region(const c10::StorageImpl* storage, uint64_t watch_number) {
+  thread_local std::unordered_map<const c10::StorageImpl*, uint64_t> first_watches;
+  if (std::exchange(left_a_region, false)) first_watches.clear();
+  return first_watches.try_emplace(storage, watch_number).first->second != watch_number;
+}
+
+void drop_copy(Entry& entry, Garbage& garbage) {
+  if (entry.copy.data) garbage.push_back(std::exchange(entry.copy, {}));
 }
 
 /// Drops the copies of dead weights, at a cost that the bytes cached since the last time repay.
@@ -101,87 +128,106 @@ void sweep(Cache& state, int64_t new_bytes, Garbage& garbage) {
   state.sweep_credit = 0;
   std::erase_if(state.records, [&](auto& item) {
     if (!item.second.storage.expired()) return false;
-    garbage.push_back(std::move(item.second));
+    for (const Entry& entry : item.second.entries) garbage.push_back(entry.copy);
     return true;
   });
 }
 
-bool reserve_optional(Cache& state, c10::Device device, int64_t bytes) {
-  if (state.optional_bytes + bytes > kUnmeteredBytes) {
-    const auto [budget, is_new] = state.budgets.try_emplace(device);
-    if (is_new) budget->second = free_memory(device) / kFreeMemoryDivisor;
-    if (budget->second < bytes) return false;
-    budget->second -= bytes;
+Record& record_of(Cache& state, const at::Tensor& weight, Garbage& garbage) {
+  const c10::StorageImpl* storage = weight.storage().unsafeGetStorageImpl();
+  if (const auto found = state.records.find(storage); found != state.records.end()) {
+    return found->second;
   }
-  state.optional_bytes += bytes;
-  return true;
+  sweep(state, 2 * weight.numel(), garbage);
+  return state.records.emplace(storage, Record{weight.storage().getWeakStorageImpl()})
+      .first->second;
 }
 
-void drop_copy(Entry& entry, const Record& record, Garbage& garbage) {
-  if (!entry.copy) return;
-  garbage.push_back({record.storage, {entry}});
-  entry.copy = {};
+/// Slices may overlap, so together they get no more elements than their storage has.
+bool has_room(const Record& record, const at::Tensor& weight, const CastKey& key) {
+  const auto whole = static_cast<int64_t>(weight.storage().nbytes() / weight.itemsize());
+  int64_t elements = key.elements;
+  for (const Entry& entry : record.entries) {
+    if (entry.copy.data && entry.key.to == key.to) elements += entry.key.elements;
+  }
+  return key.elements == whole || elements <= whole;
 }
 
 /// What one look at the cache found out.
 struct Lookup {
   c10::Storage copy = {};
-  bool exposed = false;
-  /// Nonzero if a new cast should be kept.
+  bool is_trusted = false;
+  /// Whether a new copy could be trusted.
+  bool is_reliable = false;
+  bool used_before = false;
+  bool has_room = false;
+  // A cast that is made now holds only as long as these two do.
   uint64_t watch_number = 0;
+  int64_t version = 0;
 };
 
-Lookup look_up(const at::Tensor& weight, const CastKey& key, bool keep_first_use) {
+Lookup look_up(const at::Tensor& weight, const CastKey& key, Use use) {
   Cache& state = cache();
-  c10::StorageImpl& storage = *weight.storage().unsafeGetStorageImpl();
-  const int64_t version = version_of(weight);
-  const int64_t bytes = 2 * weight.numel();
   Garbage garbage;
   const std::scoped_lock lock(state.mutex);
-
-  // A weak pointer keeps the address from being reused.
-  auto found = state.records.find(&storage);
-  if (found == state.records.end()) {
-    sweep(state, bytes, garbage);
-    found = state.records.emplace(&storage, Record{weight.storage().getWeakStorageImpl()}).first;
+  // The stack has one reference, and Python's binding of the op another.
+  const Watch watch = state.watches.of(weight, use.may_be_self ? 1 : 2);
+  const bool exposed =
+      was_exposed_in_this_region(weight.storage().unsafeGetStorageImpl(), watch.number);
+  const bool is_reliable = watch.is_reliable && !exposed;
+  Record& record = record_of(state, weight, garbage);
+  if (std::exchange(record.watch_number, watch.number) != watch.number) {
+    for (Entry& stale : record.entries) drop_copy(stale, garbage);
   }
-  Record& record = found->second;
+
+  const int64_t version = version_of(weight);
   auto entry = std::ranges::find(record.entries, key, &Entry::key);
-  const bool used_before = entry != record.entries.end();
-  if (!used_before) {
+  if (entry == record.entries.end()) {
     if (record.entries.size() == kMostViews) return {};
-    entry = record.entries.insert(entry, {key, version});
+    entry = record.entries.insert(entry, {key, use.call, version});
   }
+  if (std::exchange(entry->version, version) != version) drop_copy(*entry, garbage);
 
-  if (record.watched && !is_still_watched(storage)) {
-    record.watched = false;
-    record.exposed |= entry->version == version;
-    for (Entry& stale : record.entries) drop_copy(stale, record, garbage);
-  }
-  if (std::exchange(entry->version, version) != version) drop_copy(*entry, record, garbage);
-  if (entry->copy) return {entry->copy, record.exposed, record.watch_number};
-
-  if (!keep_first_use && !used_before) return {};
-  if (!record.watched) {
-    record.watched = start_watching(storage);
-    record.watch_number = ++state.watches;
-  }
-  if (!record.watched) return {};
-  if (!keep_first_use && !reserve_optional(state, weight.device(), bytes)) return {};
-  return {{}, record.exposed, record.watch_number};
+  const Copy& copy = entry->copy;
+  return {.copy = copy.data,
+          .is_trusted = is_reliable && copy.is_trusted,
+          .is_reliable = is_reliable,
+          .used_before = entry->first_call != use.call,
+          .has_room = copy.data || has_room(record, weight, key),
+          .watch_number = watch.number,
+          .version = version};
 }
 
-void keep(const at::Tensor& weight, const CastKey& key, uint64_t watch_number,
-          const at::Tensor& cast) {
-  // A dispatch mode may have returned anything.
-  if (!is_plain(cast) || cast.strides() != weight.strides() || cast.storage_offset() != 0) return;
+/// Whether the copy that was found has the weight's values.
+bool is_current(const Lookup& found, const at::Tensor& weight, at::ScalarType dtype, Use use) {
+  // Comparing every element costs more than reading the weight.
+  if (!found.copy || (!found.is_trusted && use.can_read_directly)) return false;
+  // On another device it would wait for the stream. There a copy that is not trusted serves only a
+  // weight that PyTorch would cache with no check at all, or each use would save a copy of its own.
+  if (!weight.is_cpu()) return found.is_trusted || (is_trainable(weight) && needs_gradient(weight));
+  return elements_match(weight, found.copy, dtype,
+                        found.is_trusted ? kSampledElements : weight.numel());
+}
+
+void store(const at::Tensor& weight, const CastKey& key, const Lookup& found, Copy copy) {
   Cache& state = cache();
-  c10::Storage copy = cast.storage();
   const std::scoped_lock lock(state.mutex);
-  const auto found = state.records.find(weight.storage().unsafeGetStorageImpl());
-  if (found == state.records.end() || found->second.watch_number != watch_number) return;
-  const auto entry = std::ranges::find(found->second.entries, key, &Entry::key);
-  if (entry != found->second.entries.end()) std::swap(entry->copy, copy);
+  const auto record = state.records.find(weight.storage().unsafeGetStorageImpl());
+  if (record == state.records.end() || record->second.watch_number != found.watch_number) return;
+  const auto entry = std::ranges::find(record->second.entries, key, &Entry::key);
+  if (entry == record->second.entries.end() || entry->version != found.version) return;
+  std::swap(entry->copy, copy);
+}
+
+/// If memory runs out, the copies give way. The result is then undefined, unless it `is_needed`.
+at::Tensor cast_making_room(const at::Tensor& weight, at::ScalarType dtype, bool is_needed) {
+  try {
+    return weight.to(dtype);
+  } catch (const c10::Error&) {  // The CPU's allocator throws no type of its own.
+    copy_budget::close(weight.device());
+    drop_copies();
+  }
+  return is_needed ? weight.to(dtype) : at::Tensor{};
 }
 
 }  // namespace
@@ -197,24 +243,35 @@ bool accepts(const at::Tensor& tensor, bool named_weight) {
          !at::caching::is_cached_tensor(tensor) && !is_capturing_graph(tensor);
 }
 
-at::Tensor cast(const at::Tensor& weight, at::ScalarType dtype, bool can_read_directly) {
-  // FSDP frees a weight by resizing its storage to nothing. The op then raises its own error.
-  const bool has_data = weight.storage().nbytes() >= weight.nbytes();
-  const CastKey key(weight, dtype);
-  // A weight in training is cast for its backward pass anyway. Other copies must earn their memory.
-  const bool keep_first_use =
-      is_trainable(root_of(weight)) && !c10::InferenceMode::is_enabled() && !can_read_directly;
-  const Lookup found =
-      has_data && ensure_cleared_at_region_end() ? look_up(weight, key, keep_first_use) : Lookup{};
+uint64_t next_call() {
+  static std::atomic<uint64_t> calls = 0;
+  return ++calls;
+}
 
-  // Comparing every element costs more than reading the weight.
-  if (can_read_directly && (found.exposed || found.watch_number == 0)) return {};
-  const int64_t compared = found.exposed ? weight.numel() : kSampledElements;
-  if (found.copy && (!weight.is_cpu() || elements_match(weight, found.copy, dtype, compared))) {
-    return use_of(weight, found.copy, dtype);
+at::Tensor cast(const at::Tensor& weight, at::ScalarType dtype, Use use) {
+  const CastKey key(weight, dtype);
+  const Lookup found = ensure_dropped_at_region_end() ? look_up(weight, key, use) : Lookup{};
+  if (is_current(found, weight, dtype, use)) return use_of(weight, found.copy, dtype);
+
+  // A weight in training is cast for its backward pass anyway. Other copies must earn their memory.
+  const bool is_optional =
+      use.can_read_directly || !is_trainable(root_of(weight)) || c10::InferenceMode::is_enabled();
+  Copy copy;
+  if (is_optional && found.is_reliable && found.used_before && found.has_room) {
+    copy.reservation = copy_budget::reserve(weight.device(), 2 * weight.numel());
   }
-  at::Tensor result = weight.to(dtype);
-  if (found.watch_number != 0) keep(weight, key, found.watch_number, result);
+  const bool keeps =
+      is_optional ? copy.reservation != nullptr : found.has_room && is_private(weight.storage());
+  if (use.can_read_directly && !keeps) return {};
+
+  at::Tensor result = cast_making_room(weight, dtype, !use.can_read_directly);
+  // A dispatch mode may have returned anything.
+  if (keeps && result.defined() && is_plain(result) && result.strides() == weight.strides() &&
+      result.storage_offset() == 0) {
+    copy.data = result.storage();
+    copy.is_trusted = found.is_reliable;
+    store(weight, key, found, std::move(copy));
+  }
   return result;
 }
 
@@ -223,20 +280,15 @@ void forget(const c10::Storage& storage) {
   decltype(state.records)::node_type dropped;
   const std::scoped_lock lock(state.mutex);
   dropped = state.records.extract(storage.unsafeGetStorageImpl());
-  if (dropped && dropped.mapped().watched) stop_watching(*storage.unsafeGetStorageImpl());
+  Watches::stop(*storage.unsafeGetStorageImpl());
 }
 
-void clear() {
+void forget_all() {
+  drop_copies();
   Cache& state = cache();
-  decltype(state.records) dropped;
-  std::vector<c10::intrusive_ptr<c10::StorageImpl>> alive;
+  std::vector<c10::Storage> alive;
   const std::scoped_lock lock(state.mutex);
-  dropped.swap(state.records);
-  state.budgets.clear();
-  state.optional_bytes = 0;
-  for (const auto& [address, record] : dropped) {
-    if (record.watched && alive.emplace_back(record.storage.lock())) stop_watching(*alive.back());
-  }
+  alive = state.watches.stop_all();
 }
 
 Usage usage() {
@@ -245,9 +297,9 @@ Usage usage() {
   Usage total;
   for (const auto& [address, record] : state.records) {
     for (const Entry& entry : record.entries) {
-      if (!entry.copy) continue;
+      if (!entry.copy.data) continue;
       ++total.copies;
-      total.bytes += static_cast<int64_t>(entry.copy.nbytes());
+      total.bytes += static_cast<int64_t>(entry.copy.data.nbytes());
     }
   }
   return total;

@@ -11,14 +11,26 @@ namespace castwise::engine::weight_cache {
 /// `named_weight` says that the op's schema calls the argument one.
 bool accepts(const at::Tensor& tensor, bool named_weight);
 
-/// An accepted weight in a 16-bit dtype, never stale. If `can_read_directly`, the result is
+/// Tells calls of ops apart. One call is one use, however often it asks for the weight.
+uint64_t next_call();
+
+struct Use {
+  uint64_t call;
+  /// Whether the weight may be the `self` of a method, which Python passes without a new reference.
+  bool may_be_self = false;
+  bool can_read_directly = false;
+};
+
+/// An accepted weight in a 16-bit dtype, never stale. `weight` must be the very tensor on the op's
+/// stack: a further reference looks like an alias. If the use can read directly, the result is
 /// undefined unless a copy exists or is worth keeping.
-at::Tensor cast(const at::Tensor& weight, at::ScalarType dtype, bool can_read_directly);
+at::Tensor cast(const at::Tensor& weight, at::ScalarType dtype, Use use);
 
 /// Drops the casts of the weight that owns this storage, and stops watching it.
 void forget(const c10::Storage& storage);
 
-void clear();
+/// The same for all weights. No other thread may be running ops.
+void forget_all();
 
 struct Usage {
   int64_t copies = 0;

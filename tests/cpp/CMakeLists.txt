@@ -6,9 +6,10 @@ FetchContent_Declare(googletest
 FetchContent_MakeAvailable(googletest)
 include(GoogleTest)
 
-# The kernels are not exported, so their tests link the objects.
+# The kernels and the memory budget are not exported, so their tests link the objects.
 add_executable(kernel_tests
-  matmul_test.cpp int16_test.cpp coded_test.cpp attention_test.cpp ${CASTWISE_KERNEL_OBJECTS})
+  matmul_test.cpp int16_test.cpp coded_test.cpp attention_test.cpp free_memory_test.cpp
+  ${CASTWISE_KERNEL_OBJECTS})
 target_link_libraries(kernel_tests PRIVATE castwise_objects GTest::gtest_main)
 
 add_executable(api_tests api_test.cpp linear4bit_test.cpp grad_scaler_test.cpp)

@@ -107,6 +107,46 @@ TEST(Autocast, ServesEightThreadsFromOneCacheWhileWeightsChange) {
   EXPECT_EQ(wrong, 0);
 }
 
+// Nothing here waits: watches start and end while other threads take pointers to the same weight.
+TEST(Autocast, SeesEachWriteWhileOtherThreadsTakePointersAndLeaveRegions) {
+  castwise::install();
+  const at::Tensor weight = at::zeros({128, 128});
+  const at::Tensor ones = at::ones({1, 128});
+  std::atomic<bool> done = false;
+  std::vector<std::jthread> others;
+  others.reserve(4);
+  for (int i = 0; i < 2; ++i) {
+    others.emplace_back([&] {
+      while (!done) {
+        EXPECT_NE(weight.data_ptr(), nullptr);
+        std::this_thread::yield();
+      }
+    });
+    others.emplace_back([&] {
+      at::set_num_threads(1);
+      const at::Tensor own = at::ones({128, 128});
+      while (!done) {
+        const castwise::Autocast guard(at::kCPU);
+        at::linear(at::linear(ones, own), own);
+      }
+    });
+  }
+  at::set_num_threads(1);  // ThreadSanitizer cannot see into OpenMP.
+  int stale = 0;
+  for (int region = 0; region < 2000; ++region) {
+    const castwise::Autocast guard(at::kCPU);
+    for (int write = 1; write <= 2; ++write) {
+      // No sample of the weight has this element, and no version counts the write.
+      weight.data_ptr<float>()[128 + 1] = static_cast<float>(write);
+      for (int use = 0; use < 3; ++use) {
+        stale += at::linear(ones, weight)[0][1].item<int>() == write ? 0 : 1;
+      }
+    }
+  }
+  done = true;
+  EXPECT_EQ(stale, 0);
+}
+
 TEST(Autocast, RefusesABadDtypeOrDevice) {
   EXPECT_TRUE(throws("the dtype is Float", [] { castwise::Autocast(at::kCPU, at::kFloat); }));
   EXPECT_TRUE(throws("no autocast on meta", [] { castwise::Autocast(at::kMeta, at::kHalf); }));

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
-from support import BF16, FP16, amp, assert_near, run_python, stock
+from support import BF16, FP16, amp, assert_same_layout, run_python, stock
 
 import castwise
 
@@ -62,10 +62,12 @@ def test_every_form_agrees_with_fp64(name, sizes, layouts, dtype, scalars, broad
     options = dict(zip(("alpha", "beta"), scalars, strict=True)) if len(args) == 3 else {}
     if options.get("beta") == 0:
         args[0] = torch.full_like(args[0], torch.nan)
-    elif options and args[0].numel():
+    elif options and args[0].numel() and args[1].numel():  # An empty addmv does not broadcast.
         args[0] = [args[0], args[0][..., :1], args[0][0]][broadcast]
 
     got = op(*args, **options)
+    with stock():
+        assert_same_layout(got, op(*args, **options))
     assert_rounded_once(got, op(*(arg.double() for arg in args), **options))
     for out in (got.new_empty(0), operand(got.shape, "sliced", dtype)):
         assert op(*args, **options, out=out) is out
@@ -106,6 +108,43 @@ def test_bad_calls_get_pytorchs_own_errors(call):
     assert str(ours.value) == str(theirs.value)
 
 
+def freed(*shape, dtype=BF16, keep=0):
+    tensor = torch.ones(shape, dtype=dtype)
+    tensor.untyped_storage().resize_(keep)
+    return tensor
+
+
+def freed_4bit_weight(ones):
+    layer = castwise.nn.Linear4bit(64, 8)
+    layer(ones(2, 64))
+    layer.weight.untyped_storage().resize_(0)
+    return layer(ones(2, 64))
+
+
+FREED = {
+    "mm": lambda ones: ones(2, 8) @ freed(8, 8),
+    "half of a storage": lambda ones: ones(2, 8) @ freed(8, 8, keep=64),
+    "mv": lambda ones: freed(8, 8) @ ones(8),
+    "bmm": lambda ones: freed(2, 8, 8) @ ones(2, 8, 8),
+    "a bias": lambda ones: F.linear(ones(2, 8), ones(8, 8), freed(8)),
+    "out=": lambda ones: torch.mm(ones(8, 8), ones(8, 8), out=freed(8, 8)),
+    "convolution": lambda ones: F.conv2d(ones(1, 32, 4, 4), freed(32, 32, 1, 1)),
+    "depthwise": lambda ones: F.conv1d(freed(1, 4, 9), ones(4, 1, 3), groups=4),
+    "attention": lambda ones: F.scaled_dot_product_attention(
+        ones(1, 1, 8, 8), freed(1, 1, 8, 8), ones(1, 1, 8, 8)
+    ),
+    "gelu": lambda ones: F.gelu(freed(200, 200)),
+    "4-bit": freed_4bit_weight,
+    "in a region": amp()(lambda ones: F.linear(ones(2, 200), freed(200, 200, dtype=torch.float32))),
+}
+
+
+@pytest.mark.parametrize("call", FREED.values(), ids=FREED)
+def test_a_freed_storage_raises(call):
+    with pytest.raises(RuntimeError, match="storage was freed|out of bounds for storage"):
+        call(lambda *shape: torch.ones(shape, dtype=BF16))
+
+
 PRODUCTS = {
     "linear": lambda x, w, b: F.linear(x, w, b),
     "linear without bias": lambda x, w, b: F.linear(x, w) + b,
@@ -115,10 +154,12 @@ PRODUCTS = {
 }
 
 
+@pytest.mark.parametrize("activation", [torch.clone, torch.relu])
 @pytest.mark.parametrize("rows", [(1,), (5,), (2, 4), (2, 3, 20)])
 @pytest.mark.parametrize("product", PRODUCTS.values(), ids=PRODUCTS)
-def test_read_cached_or_cast_the_bits_are_those_of_casting_by_hand(product, rows, low):
-    inputs = [torch.randn(*rows, 400), torch.nn.Parameter(torch.randn(330, 400)), torch.randn(330)]
+def test_read_cached_or_cast_the_bits_are_those_of_casting_by_hand(product, rows, activation, low):
+    x = activation(torch.randn(*rows, 400))
+    inputs = [x, torch.nn.Parameter(torch.randn(330, 400)), torch.randn(330)]
     inputs[2] = inputs[2].to(low)
     want = product(*(t.requires_grad_().to(low) for t in inputs))
     with torch.inference_mode():  # ATen decomposes some products differently without gradients.
@@ -128,23 +169,9 @@ def test_read_cached_or_cast_the_bits_are_those_of_casting_by_hand(product, rows
             assert all(torch.equal(product(*inputs), inferred) for _ in range(3))
         got = product(*inputs)
     assert torch.equal(got, want)
-    seed = torch.randn_like(want)
+    seed = activation(torch.randn_like(want))
     found, wanted = (torch.autograd.grad(out, inputs, seed) for out in (got, want))
     assert all(map(torch.equal, found, wanted))
-
-
-@ours_only
-def test_training_keeps_no_copy_of_a_large_weight_and_can_be_differentiated_twice():
-    weight, x = torch.randn(400, 400, requires_grad=True), torch.randn(8, 400, requires_grad=True)
-
-    def curvature(out):
-        (slope,) = torch.autograd.grad(out.square().sum(), x, create_graph=True)
-        return torch.autograd.grad(slope.square().sum(), weight)[0]
-
-    with amp():
-        out = F.linear(x, weight)
-        assert castwise._C.cache_usage() == (0, 0)
-    assert_near(curvature(out), curvature(F.linear(x, weight)))
 
 
 def test_a_product_that_is_not_aligned_in_memory():

@@ -1,20 +1,36 @@
 """The cache saves casts, is never stale, and holds nothing after a region."""
 
+import ctypes
 import gc
+import io
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 import transformers
-from support import BF16, FP16, CastCounter, amp, pretrained
+from support import (
+    BF16,
+    FP16,
+    CastCounter,
+    amp,
+    peak_bytes,
+    pretrained,
+    run_measuring_memory,
+    stock,
+)
 from torch import nn
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from castwise._C import cache_usage
 
 WIDTH = 256
+
+needs_watches = pytest.mark.skipif(
+    torch.__version__ < "2.13", reason="storages take a write hook from PyTorch 2.13"
+)
 
 
 def copies():
@@ -129,6 +145,7 @@ def test_the_gradients_of_many_uses_add_up_in_fp32(weight, device):
     assert (weight.grad == 600).all()
 
 
+@needs_watches
 def test_frozen_weights_and_inference_are_cached_on_their_second_use(grad_mode):
     layer, x = nn.Linear(WIDTH, WIDTH, bias=False), torch.randn(2, WIDTH)
     layer.requires_grad_(grad_mode is not torch.enable_grad)
@@ -143,6 +160,7 @@ def test_frozen_weights_and_inference_are_cached_on_their_second_use(grad_mode):
     assert copies() == 0
 
 
+@needs_watches
 def test_views_of_a_weight_are_cached_and_input_buffers_are_not():
     weight = nn.Parameter(torch.randn(WIDTH, WIDTH), requires_grad=False)
     buffer = torch.randn(WIDTH, WIDTH)
@@ -153,10 +171,9 @@ def test_views_of_a_weight_are_cached_and_input_buffers_are_not():
         assert copies() == 1
 
 
+@needs_watches
 @pytest.mark.parametrize("mmap", [False, True])
 def test_loaded_weights_are_cached(mmap, tmp_path):
-    if mmap and torch.__version__ < "2.13":
-        pytest.skip("mapped storages take a write hook from PyTorch 2.13")
     torch.save(torch.randn(WIDTH, WIDTH), tmp_path / "weight.pt")
     weight = nn.Parameter(torch.load(tmp_path / "weight.pt", mmap=mmap))
     with amp():
@@ -166,7 +183,7 @@ def test_loaded_weights_are_cached(mmap, tmp_path):
         assert_fresh(weight)
 
 
-@pytest.mark.skipif(torch.__version__ < "2.13", reason="mapped storages take no write hook")
+@needs_watches
 def test_pretrained_weights_are_cached():
     model = pretrained(transformers.AutoModel, "distilbert/distilgpt2")
     with amp(), torch.inference_mode():
@@ -230,27 +247,149 @@ def test_a_write_is_seen_by_the_next_use(write, weight, device, grad_mode):
                 assert not torch.equal(weight, before)
 
 
+def raw_pointer(weight):
+    """Like an extension's pointer, it holds no reference."""
+    pointer = ctypes.cast(weight.data_ptr(), ctypes.POINTER(ctypes.c_float))
+    return np.ctypeslib.as_array(pointer, tuple(weight.shape))
+
+
 ALIASES = {
     "view": lambda w: w.data.view(-1).view(w.shape),
     "NumPy": lambda w: w.detach().numpy(),
     "DLPack": lambda w: torch.from_dlpack(w.detach()),
+    "DLPack of the parameter itself": lambda w: torch.from_dlpack(torch.to_dlpack(w)).detach(),
+    "raw pointer": raw_pointer,
 }
 
 
-@pytest.mark.parametrize("taken", ["before", "after"])
-@pytest.mark.parametrize("kind", ALIASES)
-def test_writes_through_an_alias_are_seen(kind, taken, grad_mode):
-    weight = nn.Parameter(torch.randn(WIDTH, WIDTH))
-    # Nothing marks an earlier DLPack export, so only a write that the sample meets is seen.
-    where = slice(None) if (kind, taken) == ("DLPack", "before") else (5, 7)
-    alias = ALIASES[kind](weight) if taken == "before" else None
+def loaded(tensor):
+    file = io.BytesIO()
+    torch.save(tensor, file)
+    return torch.load(io.BytesIO(file.getvalue()))
+
+
+def leave_a_region_on_another_thread(weight):
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(amp()(assert_fresh), weight).result()
+
+
+def count_a_write(weight):
+    with torch.no_grad():
+        weight.mul_(1)
+
+
+@pytest.mark.parametrize("origin", [torch.clone, loaded])
+@pytest.mark.parametrize("then", [id, count_a_write, leave_a_region_on_another_thread])
+@pytest.mark.parametrize(
+    ("kind", "uses_before"),
+    [(kind, uses) for kind in ALIASES for uses in range(3) if (kind, uses) != ("raw pointer", 0)],
+)
+def test_writes_through_an_alias_are_seen(kind, uses_before, then, origin, grad_mode):
+    weight, x = nn.Parameter(origin(torch.randn(WIDTH, WIDTH))), torch.randn(2, WIDTH)
     with amp(), grad_mode():
-        assert_fresh(weight)
-        alias = ALIASES[kind](weight) if alias is None else alias
+        _graphs = [F.linear(x, weight) for _ in range(uses_before)]
+        alias = ALIASES[kind](weight)
+        then(weight)
         for value in (9, -9):
             assert_fresh(weight)
-            alias[where] = value
+            alias[5, 7] = value
             assert_fresh(weight)
+
+
+CALLS = {
+    "linear": lambda x, w: F.linear(x, w),
+    "right operand": lambda x, w: x @ w,
+    "left operand": lambda x, w: w @ x.T,
+    "transpose": lambda x, w: x @ w.T,
+    "addmm": lambda x, w: torch.addmm(x[0], x, w),
+    "einsum": lambda x, w: torch.einsum("bi,oi->bo", x, w),
+}
+
+
+@needs_watches
+@pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)
+def test_a_weight_is_cached_exactly_while_it_has_no_older_export(call):
+    """This fails if PyTorch's bindings come to hold more references to an argument, or fewer."""
+    weight = nn.Parameter(torch.randn(WIDTH, WIDTH), requires_grad=False)
+    x, export = torch.randn(2, WIDTH), np.from_dlpack(weight)
+    with amp():
+        call(x, weight), call(x, weight)
+        assert copies() == 0
+        del export
+        call(x, weight)
+        assert copies() == 1
+
+
+def test_the_uses_of_an_aliased_weight_share_one_copy_in_training():
+    cell, x = nn.Linear(WIDTH, WIDTH), torch.randn(1, WIDTH, requires_grad=True)
+    state = cell.state_dict()
+
+    @amp()
+    def unroll():
+        hidden = x
+        for _ in range(50):
+            hidden = cell(hidden)
+
+    with stock():
+        theirs = peak_bytes(unroll)
+    assert peak_bytes(unroll) <= theirs
+    with amp():
+        first = cell(x)
+        state["weight"].numpy()[5, 7] += 99
+        assert not torch.equal(cell(x)[0, 5], first[0, 5])
+
+
+@needs_watches
+def test_a_weight_that_was_written_is_cached_again_in_the_next_region():
+    weight = nn.Parameter(torch.randn(WIDTH, WIDTH), requires_grad=False)
+    for _ in range(2):
+        with amp():
+            assert_fresh(weight)
+            assert copies() == 1
+            weight.data[5, 7] += 1
+            assert_fresh(weight)
+
+
+def test_slices_take_no_more_than_their_whole_weight(grad_mode):
+    table, x = nn.Parameter(torch.randn(1024, WIDTH)), torch.randn(2, WIDTH)
+    with amp(), grad_mode():
+        for rows in [*range(300, 400)] * 2:
+            assert torch.equal(
+                torch.einsum("bd,nd->bn", x, table[:rows]), x.to(BF16) @ table[:rows].to(BF16).T
+            )
+        assert cache_usage()[1] <= 2 * table.numel()
+
+
+@needs_watches
+def test_one_call_is_one_use():
+    layer = nn.Linear(WIDTH, WIDTH, bias=False).requires_grad_(False)
+    strided = torch.randn(3, 2, WIDTH).transpose(0, 1)  # A direct read declines it.
+    with amp():
+        layer(strided)
+        assert copies() == 0
+        layer(strided)
+        assert copies() == 1
+    with amp():
+        layer.weight @ layer.weight.T
+        assert copies() == 0
+
+
+@needs_watches
+@pytest.mark.parametrize("limit_is_set", ["before", "after"])
+def test_optional_copies_give_way_to_ulimit(limit_is_set):
+    """Set after the budget was measured, the limit makes an allocation fail."""
+    run_measuring_memory(f"""
+        model = nn.Sequential(*[nn.Linear(2048, 2048) for _ in range(24)]).requires_grad_(False)
+        x = torch.randn(1, 2048)
+        with torch.autocast("cpu"):
+            want = model(x)
+        with torch.autocast("cpu"):
+            if {limit_is_set == "after"}:
+                model[0](x), model[0](x)
+            resource.setrlimit(resource.RLIMIT_AS, ((mb("VmSize") + 90) << 20,) * 2)
+            assert all(torch.equal(model(x), want) for _ in range(3))
+            assert castwise._C.cache_usage()[1] <= 30 << 20
+    """)
 
 
 def test_shared_and_imported_memory_is_not_cached():
@@ -286,7 +425,7 @@ def test_nested_regions_of_different_dtypes(grad_mode):
         assert_fresh(weight, BF16)
         with amp(FP16):
             assert_fresh(weight, FP16)
-            assert copies() == 2
+            assert copies() == 2 or torch.__version__ < "2.13"
             weight.data[5, 7] = 99
             assert_fresh(weight, FP16)
         assert_fresh(weight, BF16)
