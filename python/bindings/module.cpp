@@ -10,6 +10,7 @@
 #include "engine/host.h"
 #include "engine/registry.h"
 #include "engine/weight_cache.h"
+#include "probe/probe.h"
 
 namespace py = pybind11;
 
@@ -63,7 +64,10 @@ PYBIND11_MODULE(_C, module) {
   bind_graph(module);
   bind_probe(module);
 
-  module.def("install", castwise::install);
+  module.def("install", [] {
+    castwise::probe::register_fallback();
+    castwise::install();
+  });
   module.def("uninstall", castwise::uninstall);
   module.def("is_installed", castwise::is_installed);
   py::class_<castwise::RuleHandle>(module, "RuleHandle")

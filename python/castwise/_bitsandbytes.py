@@ -16,6 +16,7 @@ from torch import Tensor
 from castwise._native import native, ops
 
 _undo = contextlib.ExitStack()
+_patched: set[ModuleType] = set()
 _REPACKS = "support_avx512bf16_for_cpu"
 
 
@@ -37,9 +38,11 @@ def _watch_for_import() -> None:
 
 
 def _patch(bnb: ModuleType) -> None:
-    if not native.is_installed():
+    if not native.is_installed() or bnb in _patched:
         return
     hand_back()
+    _patched.add(bnb)
+    _undo.callback(_patched.clear)
     theirs = bnb.matmul_4bit
 
     @functools.wraps(theirs)

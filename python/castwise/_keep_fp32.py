@@ -2,6 +2,8 @@
 
 import contextlib
 import functools
+import glob
+import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -25,6 +27,17 @@ def keep_fp32(model: nn.Module, patterns: str | Iterable[str] | None = None) -> 
     Their inputs and any 16-bit weights are widened. By default they are those that a transformers
     model lists as fp32. Removing the handle gives the weights their dtypes back.
     """
+    return _keep_fp32(model, patterns, thread=None)
+
+
+def keep_fp32_on_this_thread(model: nn.Module, names: Iterable[str]) -> Handle:
+    """For a trial run, by exact names. Other threads may be serving the same model."""
+    return _keep_fp32(model, [glob.escape(name) for name in names], threading.get_ident())
+
+
+def _keep_fp32(
+    model: nn.Module, patterns: str | Iterable[str] | None, thread: int | None
+) -> Handle:
     _select.check_model("castwise.keep_fp32", model)
     chosen: Sequence[nn.Module | torch.Tensor] = (
         _select.listed_as_fp32(model)
@@ -36,7 +49,7 @@ def keep_fp32(model: nn.Module, patterns: str | Iterable[str] | None = None) -> 
     for item in {id(item): item for item in chosen}.values():
         if isinstance(item, nn.Module):
             for module in _callable_parts(item):
-                undo.callback(_Fp32Forward(module).remove)
+                undo.callback(_Fp32Forward(module, thread).remove)
         for tensor in _select.state_of(item):
             if tensor.dtype in _NARROW and id(tensor) not in packed:
                 undo.callback(_set_dtype, tensor, tensor.dtype)
@@ -68,8 +81,11 @@ def _widen(tensor: torch.Tensor) -> torch.Tensor:
 class _Fp32Forward:
     """Stands in for one module's `forward`. Hooks would not restore autocast after Ctrl-C."""
 
-    def __init__(self, module: nn.Module) -> None:
-        self.module = module
+    #: The only thread that it applies to, if not to all.
+    thread: int | None = None
+
+    def __init__(self, module: nn.Module, thread: int | None) -> None:
+        self.module, self.thread = module, thread
         self.replaced: Callable[..., Any] | None = vars(module).get("forward")
         self.active = True
         module.forward = self
@@ -80,7 +96,7 @@ class _Fp32Forward:
         return self.replaced or functools.partial(type(self.module).forward, self.module)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if not self.active:
+        if not self.active or (self.thread is not None and self.thread != threading.get_ident()):
             return self.__wrapped__(*args, **kwargs)
         devices = {
             "cpu",

@@ -61,14 +61,16 @@ void watch(const c10::OperatorHandle& op, c10::DispatchKeySet keys, dispatch::St
 
 }  // namespace
 
-Probe::Probe(std::function<std::string()> locate)
-    : recorder_(std::make_unique<Recorder>(std::move(locate))) {
+void register_fallback() {
   [[maybe_unused]] static const auto* fallback = [] {
     auto* library = new torch::Library(torch::Library::IMPL, "_", kKey, "castwise", 0);
     library->fallback(torch::CppFunction::makeFromBoxedFunction<watch>());
     return library;
   }();
 }
+
+Probe::Probe(std::function<std::string()> locate)
+    : recorder_(std::make_unique<Recorder>(std::move(locate))) {}
 
 Probe::~Probe() {
   Recorder* own = recorder_.get();
@@ -90,9 +92,13 @@ void Probe::stop() {
 
 bool Probe::undo() { return recorder_->undo(); }
 
-void Probe::enter_module(const std::string& name) { recorder_->enter_module(name); }
+void Probe::enter_module(const std::string& name) {
+  if (c10::impl::tls_is_dispatch_key_included(kKey)) recorder_->enter_module(name);
+}
 
-void Probe::leave_module() { recorder_->leave_module(); }
+void Probe::leave_module() {
+  if (c10::impl::tls_is_dispatch_key_included(kKey)) recorder_->leave_module();
+}
 
 Report Probe::report() const { return recorder_->report(); }
 

@@ -16,7 +16,10 @@ enum class Run : uint8_t {
   kUnmeasured,
 };
 
-/// One at a time in a process. The first is a set-up call, like `install`.
+/// A set-up call, like `install`, that a probe needs. It does nothing the second time.
+CASTWISE_API void register_fallback();
+
+/// One at a time in a process.
 class CASTWISE_API Probe {
  public:
   /// `locate` names the user's line that is running.
@@ -31,6 +34,7 @@ class CASTWISE_API Probe {
   /// Restores every tensor that was there before `start`, and returns whether any needed it.
   bool undo();
 
+  /// These ignore other threads, which may be running the same model.
   void enter_module(const std::string& name);
   void leave_module();
 

@@ -46,6 +46,48 @@ def test_eight_threads_serve_one_model_with_updates_between_requests():
     assert castwise._C.cache_usage() == (0, 0)
 
 
+def test_the_tools_leave_the_dispatcher_and_other_threads_alone():
+    run_python("""
+        import threading, torch, bitsandbytes, castwise
+        from torch import nn
+
+        model, x = nn.Sequential(nn.Linear(64, 64), nn.GELU(), nn.Linear(64, 64)), torch.randn(4, 64)
+        torch.export.export(model, (x,)).run_decompositions()  # PyTorch's own lazy registrations.
+        castwise.install()
+
+        def dispatcher():
+            names = torch._C._dispatch_get_all_op_names()
+            key = torch._C._parse_dispatch_key("TESTING_ONLY_GenericMode")
+            kernels = {name: torch._C._dispatch_dump(name) for name in names}
+            return kernels, torch._C._dispatch_has_backend_fallback(key), bitsandbytes.matmul_4bit
+
+        @torch.autocast("cpu")
+        def request():
+            return model(x)
+
+        def serve():
+            while not done.is_set():
+                results.add(request().equal(want))
+
+        before, want, results, done = dispatcher(), request(), set(), threading.Event()
+        alone = castwise.explain(model, x, dtype=torch.bfloat16)
+        threads = [threading.Thread(target=serve, daemon=True) for _ in range(2)]
+        for thread in threads:
+            thread.start()
+        for _ in range(5):
+            castwise.install()
+            report = castwise.explain(model, x, dtype=torch.bfloat16)
+            assert [op.module for op in report.ops] == [op.module for op in alone.ops]
+            castwise.tune(model, x, dtype=torch.bfloat16, tolerance=1e-5)
+            castwise.convert(nn.Linear(64, 64), torch.bfloat16, args=(x,))
+        done.set()
+        for thread in threads:
+            thread.join()
+        assert dispatcher() == before
+        assert results == {True}
+    """)
+
+
 @pytest.mark.parametrize("interruption", [KeyboardInterrupt, RuntimeError])
 def test_an_interrupted_region_leaves_nothing_behind(interruption, request):
     # A process that a shell started in the background ignores Ctrl-C.
@@ -54,7 +96,7 @@ def test_an_interrupted_region_leaves_nothing_behind(interruption, request):
     layer, x = nn.Linear(256, 256), torch.ones(256)
 
     def work():
-        with amp(), torch.no_grad():
+        with amp():
             layer(layer(x))
             assert castwise._C.cache_usage()[0] > 0
             if interruption is KeyboardInterrupt:
@@ -74,8 +116,7 @@ def test_the_interpreter_exits_cleanly_from_inside_a_region():
         model = torch.nn.Linear(256, 256)
         castwise.explain(model, torch.ones(256), dtype=torch.float16)
         torch.autocast("cpu").__enter__()
-        with torch.no_grad():
-            model(model(torch.ones(256)))
+        model(model(torch.ones(256)))
         assert castwise._C.cache_usage()[0] > 0
     """)
     assert result.stderr == ""

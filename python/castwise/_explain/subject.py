@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from castwise import _select
-from castwise._keep_fp32 import keep_fp32
+from castwise._keep_fp32 import keep_fp32_on_this_thread
 from castwise._native import native
 from castwise._tensors import floats_in, tensors_in
 from castwise.nn import Linear4bit
@@ -68,7 +68,7 @@ class Subject:
             if "torch._dynamo" in sys.modules:  # Otherwise nothing is compiled.
                 stack.enter_context(torch.compiler.set_stance("force_eager"))
             if dtype is None:
-                stack.enter_context(keep_fp32(self.model, ""))
+                stack.enter_context(keep_fp32_on_this_thread(self.model, [""]))
             stack.enter_context(torch.inference_mode(False))
             stack.enter_context(torch.set_grad_enabled(self.loss is not None))
             if kind != native.Run.UNMEASURED:

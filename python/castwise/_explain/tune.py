@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from castwise._engine import check_region_dtype, engine_in_force
 from castwise._explain.explain import examine
 from castwise._explain.subject import Subject
+from castwise._keep_fp32 import keep_fp32_on_this_thread
 from castwise._native import native
 from castwise._plan import Plan
 from castwise._progress import status
@@ -50,7 +51,7 @@ def tune(
             names = frozenset(ranked[index] for index in chosen)
             if names not in errors:
                 show(f"Trial {len(errors)}: {len(names)} of {len(ranked)} modules in fp32")
-                with Plan(sorted(names)).apply(model):
+                with keep_fp32_on_this_thread(model, sorted(names)):
                     runs = (each.run(dtype, probe, native.Run.UNMEASURED) for each in subjects)
                     errors[names] = max(map(worst_error, runs, references))
             return errors[names]
