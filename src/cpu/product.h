@@ -78,6 +78,7 @@ struct Product {
   /// Whether `addend` and `out` are fp32 parts of a longer sum. They are then not rounded, and may
   /// be the same matrix.
   bool is_partial = false;
+  bool is_gradient = false;
 
   CASTWISE_INLINE Product transposed() const {
     return {precision,
@@ -90,7 +91,8 @@ struct Product {
             out.transposed(),
             alpha,
             beta,
-            is_partial};
+            is_partial,
+            is_gradient};
   }
 };
 

@@ -2,6 +2,7 @@
 
 #include <ATen/Parallel.h>
 #include <c10/core/impl/alloc_cpu.h>
+#include <sys/mman.h>
 
 #include <memory>
 
@@ -28,6 +29,15 @@ int64_t available_threads() { return at::in_parallel_region() ? 1 : at::get_num_
 void parallel_ranges(int64_t count, int64_t grain, const void* body,
                      void (*call)(const void*, int64_t, int64_t)) {
   at::parallel_for(0, count, grain, [&](int64_t begin, int64_t end) { call(body, begin, end); });
+}
+
+void prefer_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] int64_t bytes) {
+#if defined(MADV_HUGEPAGE)
+  constexpr size_t kHugePage = 2 << 20;
+  auto rest = static_cast<size_t>(bytes);
+  if (std::align(kHugePage, kHugePage, data, rest) == nullptr) return;
+  madvise(data, rest / kHugePage * kHugePage, MADV_HUGEPAGE);  // Only advice: it may be refused.
+#endif
 }
 
 Scratch::Scratch(int64_t bytes) {

@@ -34,6 +34,10 @@ void deal(int64_t count, int64_t cost, const Body& body) {
   body(dealt, count);
 }
 
+/// For fresh memory that is about to be written whole. Faulting a large tensor in 4 KB at a time
+/// can take as long as computing it.
+void prefer_huge_pages(void* data, int64_t bytes);
+
 /// Uninitialised memory, aligned to a cache line, from a stack that each thread keeps: fresh pages
 /// cost more to fault in than a small product takes. Release in reverse order, on the same thread.
 class Scratch {

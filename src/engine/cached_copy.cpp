@@ -1,11 +1,14 @@
 #include "engine/cached_copy.h"
 
+#include <ATen/EmptyTensor.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 #include <torch/csrc/autograd/functions/utils.h>
 #include <torch/csrc/autograd/generated/Functions.h>
 
 #include <cmath>
 
+#include "cpu/runtime.h"
+#include "engine/region.h"
 #include "engine/tensors.h"
 
 namespace castwise::engine {
@@ -59,6 +62,18 @@ at::Tensor use_of(const at::Tensor& weight, const c10::Storage& copy, at::Scalar
     torch::autograd::set_history(use, node);
   }
   return use;
+}
+
+at::Tensor new_copy(const at::Tensor& weight, at::ScalarType dtype) {
+  constexpr int64_t kLeastForHugePages = 1 << 21;
+  if (!weight.is_cpu() || weight.numel() < kLeastForHugePages ||
+      current_watcher() != Watcher::kNone) {
+    return weight.to(dtype);
+  }
+  const at::Tensor copy = at::detail::empty_strided_cpu(weight.sizes(), weight.strides(), dtype);
+  cpu::prefer_huge_pages(copy.mutable_data_ptr(), static_cast<int64_t>(copy.nbytes()));
+  copy.copy_(weight.detach());
+  return use_of(weight, copy.storage(), dtype);
 }
 
 bool elements_match(const at::Tensor& weight, const c10::Storage& copy, at::ScalarType dtype,

@@ -27,6 +27,9 @@ int64_t version_of(const at::Tensor& weight);
 /// weight's uses add up in the weight's dtype. It runs no op, so dispatch modes see nothing.
 at::Tensor use_of(const at::Tensor& weight, const c10::Storage& copy, at::ScalarType dtype);
 
+/// `weight.to(dtype)`, for a dense weight.
+at::Tensor new_copy(const at::Tensor& weight, at::ScalarType dtype);
+
 /// Compares up to `count` evenly spread elements of a CPU weight with its copy.
 bool elements_match(const at::Tensor& weight, const c10::Storage& copy, at::ScalarType dtype,
                     int64_t count);

@@ -38,7 +38,7 @@ at::Tensor folded(const at::Tensor& input, const at::Tensor& matrix, const at::T
                                    .a = is_matrix ? input : input.view({-1, input.size(-1)}),
                                    .b = matrix,
                                    .addend = bias,
-                                   .masks = cpu::masks_of_matrices(is_layer)};
+                                   .purpose = cpu::purpose_of_matrices(is_layer)};
   if (!product.is_ours()) return {};
   at::Tensor out = product.compute();
   c10::DimVector sizes(input.sizes());

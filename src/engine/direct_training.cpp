@@ -1,6 +1,5 @@
 #include "engine/direct_training.h"
 
-#include <ATen/EmptyTensor.h>
 #include <torch/csrc/autograd/custom_function.h>
 #include <torch/csrc/autograd/graph_task.h>
 
@@ -21,11 +20,8 @@ at::Tensor multiply(const at::Tensor& a, const at::Tensor& b, at::ScalarType dty
   if (needs_gradients(operands) || !can_read_directly(operands, dtype)) {
     return a.to(dtype).mm(b.to(dtype)).to(stored);
   }
-  const cpu::TensorProduct product{
-      .dtype = dtype, .a = a, .b = b, .masks = cpu::masks_of_matrices(/*is_layer=*/false)};
-  at::Tensor out = at::detail::empty_cpu(product.sizes(), stored);
-  product.write_to(out);
-  return out;
+  const cpu::Purpose purpose = cpu::purpose_of_matrices(/*is_layer=*/false);
+  return cpu::TensorProduct{.dtype = dtype, .a = a, .b = b, .purpose = purpose}.compute(stored);
 }
 
 struct DirectLinear : torch::autograd::Function<DirectLinear> {
@@ -43,7 +39,7 @@ struct DirectLinear : torch::autograd::Function<DirectLinear> {
                               .a = input,
                               .b = transposed ? matrix.t() : matrix,
                               .addend = bias.value_or(at::Tensor{}),
-                              .masks = cpu::Masks::kOnlyB}
+                              .purpose = cpu::Purpose::kWeightIsB}
         .compute();
   }
 

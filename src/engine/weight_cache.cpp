@@ -222,7 +222,7 @@ void store(const at::Tensor& weight, const CastKey& key, const Lookup& found, Co
 /// If memory runs out, the copies give way. The result is then undefined, unless it `is_needed`.
 at::Tensor cast_making_room(const at::Tensor& weight, at::ScalarType dtype, bool is_needed) {
   try {
-    return weight.to(dtype);
+    return new_copy(weight, dtype);
   } catch (const c10::Error&) {  // The CPU's allocator throws no type of its own.
     copy_budget::close(weight.device());
     drop_copies();

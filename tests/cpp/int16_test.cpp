@@ -183,6 +183,7 @@ TEST_P(Int16, KeepsItsContractOnEachPairOfStructures) {
                         ++trial % 2 == 0 ? Layout::kRows : Layout::kColumns);
       // So that lines with zeros must pass the test too.
       problem.a.zeros_are_mask = problem.b.zeros_are_mask = false;
+      problem.is_gradient = trial % 3 != 0;  // Which has the narrowest margin.
       const double share = expect_contract(problem);
       partly_in_fp32 += static_cast<int>(share > 0 && share < 1);
       if (HasFailure()) return;
@@ -199,6 +200,7 @@ TEST_P(Int16, KeepsItsContractWhereARowMeetsOnlyTheSmallValuesOfAColumn) {
     const auto row = [&](int64_t, int64_t at) { return at % 10 == 0 ? uniform(1, 2) : 0; };
     Problem problem = plain_problem(kBf16, 90, 100, 256, row, column);
     problem.a.zeros_are_mask = false;
+    problem.is_gradient = true;
     expect_contract(problem);
   }
 }

@@ -91,9 +91,11 @@ struct Problem {
   Buffer a, b, addend, out;
   float alpha = 1;
   float beta = 0;
+  bool is_gradient = false;
 
   void run(const Kernels& kernels) {
-    matmul({precision, m, n, k, a.matrix(), b.matrix(), addend.matrix(), out.matrix(), alpha, beta},
+    matmul({precision, m, n, k, a.matrix(), b.matrix(), addend.matrix(), out.matrix(), alpha, beta,
+            false, is_gradient},
            {}, kernels);
   }
 

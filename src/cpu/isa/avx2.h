@@ -61,4 +61,14 @@ CASTWISE_INLINE Words dot_pairs(Words a, Words b, Words sum) {
   return sum;
 }
 
+#if !defined(__AVXVNNI__)
+/// The same for a row of a tile. With both products first, Zen 3 runs up to 7% faster.
+CASTWISE_INLINE void dot_pairs(Words a, const Words (&b)[2], Words (&sums)[2]) {
+  Words product;
+  asm("vpmaddwd %4, %3, %2; vpmaddwd %5, %3, %3; vpaddd %2, %0, %0; vpaddd %3, %1, %1"
+      : "+x"(sums[0]), "+x"(sums[1]), "=&x"(product), "+&x"(a)
+      : "x"(b[0]), "x"(b[1]));
+}
+#endif
+
 }  // namespace castwise::cpu::CASTWISE_ISA

@@ -11,8 +11,10 @@ struct Bf16Route : Bf16Pairs, AddsFloatTotals {
   static constexpr int64_t kCells = 64;
   static constexpr int64_t kStripVectors = kCells + 1;
 
-  static CASTWISE_INLINE Total add(Words a, Words b, Total total) {
-    return dot_bf16_pairs(a, b, total);
+  template <int N>
+  static CASTWISE_INLINE void add(Words a, const Words (&b)[N], Total (&totals)[N]) {
+    CASTWISE_UNROLL
+    for (int i = 0; i < N; ++i) totals[i] = dot_bf16_pairs(a, b[i], totals[i]);
   }
 };
 

@@ -1,8 +1,8 @@
 // Finds the pairs of lines whose product, over the depth of a chunk, cannot be taken in int16.
 //
 // By Cauchy-Schwarz, rounding changes the product of lines a and b by at most
-// |change of a| * |b| + |a| * |change of b|. A pair *passes* if the sum of its terms' magnitudes is
-// a margin above that:
+// |change of a| * |b| + |a| * |change of b|. A line's *loss* is its change times a margin, and a
+// pair *passes* if
 //
 //     sum(|a_k| * |b_k|) >= a.loss * b.norm + a.norm * b.loss
 //
@@ -25,9 +25,18 @@ static_assert(kSlabRows <= 64 && kSlabCols <= 64);
 
 CASTWISE_INLINE LineSet first_lines(int64_t count) { return ~LineSet{0} >> (64 - count); }
 
+/// Rounding an output to bf16 takes half of the contract's 2^-7. This takes most of the rest, and
+/// leaves some for the fp32 sums.
+constexpr float kMargin = 274;
+/// For a block that an outlier has coarsened: about half of its values, or more, were rounded. It
+/// keeps the noise under the output's own rounding, in a column that ignores the outlier.
+constexpr float kOutlierMargin = 512;
+constexpr float kLeastChangeByOutlier = 2.1F;
+
 /// A packed slab, and what its blocks add up to for each line.
 struct Int16Slab {
-  CASTWISE_INLINE Int16Slab(const Words* packed, int64_t lines, int64_t blocks)
+  CASTWISE_INLINE Int16Slab(const Words* packed, int64_t lines, int64_t blocks,
+                            float outlier_margin)
       : strips(reinterpret_cast<const Int16Strip*>(packed)), strip_count(ceil_div(lines, kLanes)) {
     for (int64_t i = 0; i < strip_count; ++i) {
       Floats unit = broadcast(0x1p-60F);  // The largest step, in which squares stay in range.
@@ -40,7 +49,10 @@ struct Int16Slab {
       for (int64_t block = 0; block < blocks; ++block) {
         const Int16Strip& strip = at(block, i);
         const Floats step = strip.step * per_unit;
-        loss += (strip.loss * step) * (strip.loss * step);
+        const Floats margin =
+            strip.change > kLeastChangeByOutlier ? broadcast(outlier_margin) : broadcast(kMargin);
+        const Floats own_loss = strip.change * margin * step;
+        loss += own_loss * own_loss;
         norm += (strip.norm * step) * (strip.norm * step);
         nonzeros += strip.nonzeros;
         is_mask |= strip.is_mask;

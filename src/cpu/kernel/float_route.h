@@ -28,8 +28,12 @@ struct FloatRoute : AddsFloatTotals {
     return bits_as<Words>(values[0]);
   }
 
-  static CASTWISE_INLINE Total add(Words a, Words b, Total total) {
-    return multiply_add(bits_as<Floats>(a), bits_as<Floats>(b), total);
+  template <int N>
+  static CASTWISE_INLINE void add(Words a, const Words (&b)[N], Total (&totals)[N]) {
+    CASTWISE_UNROLL
+    for (int i = 0; i < N; ++i) {
+      totals[i] = multiply_add(bits_as<Floats>(a), bits_as<Floats>(b[i]), totals[i]);
+    }
   }
 };
 

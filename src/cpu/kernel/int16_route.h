@@ -21,7 +21,15 @@ struct Int16Arithmetic : Int16Layout {
 
   intptr_t sum_to_bound;  // In bytes.
 
-  static CASTWISE_INLINE Total add(Words a, Words b, Total total) { return dot_pairs(a, b, total); }
+  template <int N>
+  static CASTWISE_INLINE void add(Words a, const Words (&b)[N], Total (&totals)[N]) {
+    if constexpr (requires { dot_pairs(a, b, totals); }) {
+      dot_pairs(a, b, totals);
+    } else {
+      CASTWISE_UNROLL
+      for (int i = 0; i < N; ++i) totals[i] = dot_pairs(a, b[i], totals[i]);
+    }
+  }
 
   CASTWISE_INLINE void add_to_sum(const Total (&totals)[Stretches], Floats steps, float* sum,
                                   bool first) const {
@@ -42,7 +50,8 @@ struct Int16Arithmetic : Int16Layout {
 class Int16Route : public Int16Layout {
  public:
   /// It counts the multiply-adds whose result is fp32's.
-  explicit Int16Route(int64_t* in_fp32) : in_fp32_(in_fp32) {}
+  Int16Route(float outlier_margin, int64_t* in_fp32)
+      : outlier_margin_(outlier_margin), in_fp32_(in_fp32) {}
 
   static void seal(Words* strip, int64_t depth, bool zeros_are_mask) {
     quantize(*reinterpret_cast<Int16Strip*>(strip), depth, zeros_are_mask);
@@ -62,8 +71,8 @@ class Int16Route : public Int16Layout {
                       is_later ? later_sums : sums,
                       true};
     const int64_t blocks = ceil_div(slabs.cells, kCells);
-    const Int16Slab a(slabs.a, slabs.rows, blocks);
-    const Int16Slab b(slabs.b, slabs.cols, blocks);
+    const Int16Slab a(slabs.a, slabs.rows, blocks, outlier_margin_);
+    const Int16Slab b(slabs.b, slabs.cols, blocks, outlier_margin_);
     LineSet fp32_columns[kSlabRows];
     for (int64_t row = 0; row < slabs.rows; ++row) {
       fp32_columns[row] = (a.needs_fp32 >> row & 1) != 0 ? first_lines(slabs.cols) : b.needs_fp32;
@@ -185,6 +194,7 @@ class Int16Route : public Int16Layout {
     __atomic_fetch_add(in_fp32_, pairs * slabs.cells * kCellDepth, __ATOMIC_RELAXED);
   }
 
+  float outlier_margin_;
   int64_t* in_fp32_;
 };
 
@@ -215,7 +225,8 @@ inline int64_t int16_route(const Product& product) {
     return product.m * product.n * product.k;
   }
   int64_t in_fp32 = 0;
-  Blocked(product, Int16Route(&in_fp32)).run();
+  // Gradients are peaked as a rule, and inherit far more error than the plain margin lets through.
+  Blocked(product, Int16Route(product.is_gradient ? kMargin : kOutlierMargin, &in_fp32)).run();
   return in_fp32;
 }
 

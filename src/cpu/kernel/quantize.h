@@ -20,8 +20,8 @@ struct Int16Strip {
   Floats step;
   /// In steps: at least the 2-norm of the line, as given or as rounded.
   Floats norm;
-  /// In steps: at least the 2-norm of what rounding changed, times the margin that it must keep.
-  Floats loss;
+  /// In steps: at least the 2-norm of what rounding changed.
+  Floats change;
   Ints nonzeros;
   /// All ones for a line that has a zero, if its operand's zeros are a mask.
   Ints is_mask;
@@ -98,12 +98,8 @@ inline void quantize(Int16Strip& strip, int64_t depth, bool zeros_are_mask) {
   const Floats scale = used ? power_of_two(-exponent) : Floats{};
   const Floats change = square_root(round_cells(strip.cells, cells, scale));
 
-  // Rounding an output to bf16 takes half of the contract's 2^-7. A margin of 274 takes most of the
-  // rest, and leaves some for fp32 sums. Where an outlier has coarsened much of a line, 512 also
-  // keeps the noise under the output's rounding, for a column that ignores the outlier.
-  const Floats margin = change > 2.1F ? broadcast(512) : broadcast(274);
   // The added terms cover squares that underflowed, and the change of 128 values by half a step.
-  strip.loss = used ? (change + 0x1p-20F) * margin : Floats{};
+  strip.change = used ? change + 0x1p-20F : Floats{};
   strip.norm = used ? square_root(line.energy) * scale + 6 : Floats{};
   strip.step = used ? power_of_two(exponent) : Floats{};
   strip.nonzeros = line.nonzeros;

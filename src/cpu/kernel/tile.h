@@ -52,11 +52,7 @@ template <int Pairs, int Vectors, class Arithmetic>
         columns[v] = load<Words>(reinterpret_cast<const uint32_t*>(b + v * kStrip) + at);
       CASTWISE_UNROLL
       for (int r = 0; r < kRows; ++r) {
-        const Words row = Words{} + a[r / 2][at + r % 2];
-        CASTWISE_UNROLL
-        for (int v = 0; v < Vectors; ++v) {
-          totals[r][v] = Arithmetic::add(row, columns[v], totals[r][v]);
-        }
+        Arithmetic::add(Words{} + a[r / 2][at + r % 2], columns, totals[r]);
       }
     } while ((at += kLanes) != end);
     CASTWISE_UNROLL

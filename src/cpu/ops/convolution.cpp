@@ -50,7 +50,7 @@ int64_t positions_for(int64_t window) {
 }
 
 at::Tensor convolve(const Geometry& geometry, at::ScalarType dtype, const at::Tensor& input,
-                    const at::Tensor& weight, const at::Tensor& bias, Masks masks) {
+                    const at::Tensor& weight, const at::Tensor& bias, Purpose purpose) {
   const at::Tensor out = at::detail::empty_cpu(geometry.out_sizes(), dtype, false, geometry.format);
   const at::Tensor windows = geometry.windows(input, dtype);
   const at::Tensor filters = geometry.in_window_order(weight, 1).flatten(1);
@@ -65,9 +65,12 @@ at::Tensor convolve(const Geometry& geometry, at::ScalarType dtype, const at::Te
     const c10::impl::ExcludeDispatchKeyGuard on_this_thread(kAboveKernels);
     for (int64_t chunk = begin; chunk < end; ++chunk) {
       const Unfolded unfolded(geometry, chunks.of_windows(windows, chunk));
-      write(
-          {.dtype = dtype, .a = filters, .b = unfolded.matrix(), .addend = addend, .masks = masks},
-          chunks.of_output(out, chunk));
+      write({.dtype = dtype,
+             .a = filters,
+             .b = unfolded.matrix(),
+             .addend = addend,
+             .purpose = purpose},
+            chunks.of_output(out, chunk));
     }
   });
   return out;
@@ -83,15 +86,13 @@ Results forward(const Call& call, int64_t groups) {
   if (bias.defined() && bias.sizes() != weight.sizes().slice(0, 1)) return {};
   const at::MemoryFormat format = stock_format(geometry, call.dtype, input, weight, false, groups);
   if (!adopt(geometry, format, groups)) return {};
-  const at::Tensor out = groups == 1
-                             ? convolve(geometry, call.dtype, input, weight, bias, Masks::kOnlyA)
-                             : depthwise_forward(geometry, input, weight, bias);
+  const at::Tensor out =
+      groups == 1 ? convolve(geometry, call.dtype, input, weight, bias, Purpose::kWeightIsA)
+                  : depthwise_forward(geometry, input, weight, bias);
   return {in_format(out, call.dtype, format)};
 }
 
-/// The chunks' parts add up in fp32, so that every sum is rounded once. Zeros count as masks here,
-/// which sends an input that came from a ReLU straight to fp32: along its positions such a channel
-/// is so sparse that int16 would fail its test, at a greater cost.
+/// The chunks' parts add up in fp32, so that every sum is rounded once.
 at::Tensor weight_gradient(const Geometry& geometry, const at::Tensor& gradient,
                            const at::Tensor& input) {
   const at::ScalarType dtype = gradient.scalar_type();
@@ -109,6 +110,7 @@ at::Tensor weight_gradient(const Geometry& geometry, const at::Tensor& gradient,
                   .a = chunks.of_output(gradient, chunk).flatten(1),
                   .b = unfolded.matrix().t(),
                   .addend = chunk == 0 ? at::Tensor{} : sums,
+                  .purpose = Purpose::kGradient,
                   .is_partial = in_parts}
         .write_to(sums);
   }
@@ -129,7 +131,7 @@ at::Tensor input_gradient(const Geometry& geometry, const at::Tensor& gradient,
   const at::ScalarType dtype = gradient.scalar_type();
   if (std::ranges::count(geometry.stride, 1) == geometry.dims && is_ours(reverse, dtype)) {
     return convolve(reverse, dtype, gradient, weight.flip(spatial).transpose(0, 1), {},
-                    Masks::kNeither);
+                    Purpose::kGradient);
   }
   const auto wide =
       at::convolution_backward(gradient.to(at::kFloat), input.to(at::kFloat), weight.to(at::kFloat),

@@ -5,6 +5,7 @@
 #include <ATen/ops/gelu.h>
 
 #include "cpu/matmul.h"
+#include "cpu/runtime.h"
 
 namespace castwise::cpu {
 namespace {
@@ -30,7 +31,7 @@ Results compute_if_ours(std::optional<TensorProduct> product, int64_t dims) {
   if (!product || product->a.dim() != dims || !product->is_ours()) return {};
   // A bias marks a layer, as GPT-2 writes it and as compiled code calls it.
   if (dims == 2)
-    product->masks = masks_of_matrices(product->addend.defined() && product->addend.dim() == 1);
+    product->purpose = purpose_of_matrices(product->addend.defined() && product->addend.dim() == 1);
   return {product->compute()};
 }
 
@@ -79,9 +80,10 @@ void TensorProduct::write_to(const at::Tensor& out) const {
                   .out = target,
                   .alpha = alpha,
                   .beta = adds ? beta : 0,
-                  .is_partial = is_partial};
-  product.a.zeros_are_mask = masks == Masks::kEither || masks == Masks::kOnlyA;
-  product.b.zeros_are_mask = masks == Masks::kEither || masks == Masks::kOnlyB;
+                  .is_partial = is_partial,
+                  .is_gradient = purpose == Purpose::kGradient};
+  product.a.zeros_are_mask = purpose == Purpose::kUnknown || purpose == Purpose::kWeightIsA;
+  product.b.zeros_are_mask = purpose == Purpose::kUnknown || purpose == Purpose::kWeightIsB;
   matmul(product, {.count = a.dim() == 3 ? a.size(0) : 1,
                    .a_stride = stride_from_end(a, 3),
                    .b_stride = stride_from_end(b, 3),
@@ -89,8 +91,9 @@ void TensorProduct::write_to(const at::Tensor& out) const {
                    .out_stride = stride_from_end(out, 3)});
 }
 
-at::Tensor TensorProduct::compute() const {
-  at::Tensor out = at::detail::empty_cpu(sizes(), dtype);
+at::Tensor TensorProduct::compute(std::optional<at::ScalarType> stored) const {
+  at::Tensor out = at::detail::empty_cpu(sizes(), stored.value_or(dtype));
+  prefer_huge_pages(out.mutable_data_ptr(), static_cast<int64_t>(out.nbytes()));
   write_to(out);
   return out;
 }

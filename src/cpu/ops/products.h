@@ -1,8 +1,8 @@
 // The matmul on tensors.
 #pragma once
 
-#include "cpu/ops/masks.h"
 #include "cpu/ops/ops.h"
+#include "cpu/ops/purpose.h"
 
 namespace castwise::cpu {
 
@@ -23,7 +23,7 @@ struct TensorProduct {
   at::Tensor addend = {};
   float beta = 1;
   float alpha = 1;
-  Masks masks = Masks::kEither;
+  Purpose purpose = Purpose::kUnknown;
   /// Whether the addend and `out` are fp32 parts of a longer sum, which are not rounded.
   bool is_partial = false;
 
@@ -35,7 +35,8 @@ struct TensorProduct {
 
   /// `out` has the product's sizes, its dtype or fp32, any strides, and no overlap with an input.
   void write_to(const at::Tensor& out) const;
-  at::Tensor compute() const;
+  /// The result is stored in the product's dtype, or in fp32.
+  at::Tensor compute(std::optional<at::ScalarType> stored = {}) const;
 };
 
 // Each serves the op's in-place and out= forms too.

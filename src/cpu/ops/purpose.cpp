@@ -1,4 +1,4 @@
-#include "cpu/ops/masks.h"
+#include "cpu/ops/purpose.h"
 
 #include <c10/core/GradMode.h>
 #include <c10/util/ScopeExit.h>
@@ -12,10 +12,10 @@ thread_local bool in_linear = false;
 
 }  // namespace
 
-Masks masks_of_matrices(bool is_layer) {
+Purpose purpose_of_matrices(bool is_layer) {
   // With gradients on, this may be a checkpoint's second forward pass, which must match its first.
-  if (is_in_backward() && !c10::GradMode::is_enabled()) return Masks::kNeither;
-  return is_layer || in_linear ? Masks::kOnlyB : Masks::kEither;
+  if (is_in_backward() && !c10::GradMode::is_enabled()) return Purpose::kGradient;
+  return is_layer || in_linear ? Purpose::kWeightIsB : Purpose::kUnknown;
 }
 
 dispatch::Registration watch_linear() {
