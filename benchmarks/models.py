@@ -22,7 +22,7 @@ ROWS = {
     "SmolLM2-135M training, 128 tokens": (SMOL, Task.TRAIN, 1, 128),
     "ResNet-18 training, 8 images": ("microsoft/resnet-18", Task.TRAIN, 8, None),
 }
-HEADINGS = "Work | fp32 | vs fp32 | vs stock | Error | Stock's error | Memory vs fp32 | Redone"
+HEADINGS = "Work | fp32 | vs fp32 | vs stock | Error | Stock's error | Memory vs fp32 | In fp32"
 
 
 def main(
@@ -37,7 +37,7 @@ def main(
         workload = workloads.build(name, task, "cpu", batch, length)
         before = castwise._C.int16_work()
         fp32, stock, ours = measure.compare(workload, dtype.torch_dtype, seconds)
-        tried, redone = (b - a for a, b in zip(before, castwise._C.int16_work(), strict=True))
+        tried, in_fp32 = (b - a for a, b in zip(before, castwise._C.int16_work(), strict=True))
         cells = [
             label,
             f"{fp32.seconds:.2f} s",
@@ -45,7 +45,7 @@ def main(
             f"{stock.seconds / ours.seconds:.1f}x",
             *("not finite" if r.error is None else f"{r.error:.1e}" for r in (ours, stock)),
             f"{ours.peak_bytes / fp32.peak_bytes:.2f}",
-            f"{redone / tried:.1%}" if tried else "",
+            f"{in_fp32 / tried:.1%}" if tried else "",
         ]
         print(f"| {' | '.join(cells)} |", flush=True)
     print(f"\n{report.machine(workload.device)}")

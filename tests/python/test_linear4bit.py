@@ -65,7 +65,7 @@ def test_products_and_gradients_agree_with_fp64(
 
 
 def test_one_hot_rows_read_the_weight_back_exactly(low):
-    """The int16 route redoes these in fp32."""
+    """The int16 route takes these in fp32."""
     layer = Linear4bit(192, 500, False, low, quant_type="nf4")
     assert torch.equal(layer(torch.eye(192)), layer.dequantize(low).t().float())
     dense = torch.randn(500, 192)
