@@ -46,6 +46,8 @@ struct Int16Slab {
       Floats norm{};
       Ints nonzeros{};
       Ints is_mask{};
+      Floats peak{};
+      Ints is_signed{};
       for (int64_t block = 0; block < blocks; ++block) {
         const Int16Strip& strip = at(block, i);
         const Floats step = strip.step * per_unit;
@@ -56,10 +58,15 @@ struct Int16Slab {
         norm += (strip.norm * step) * (strip.norm * step);
         nonzeros += strip.nonzeros;
         is_mask |= strip.is_mask;
+        peak = greater(peak, strip.positive_peak);
+        is_signed |= strip.positive_peak < 0;
         needs_fp32 |= lanes_set(strip.is_out_of_range) << (i * kLanes);
       }
       store(losses + i * kLanes, square_root(loss) * unit);
-      store(norms + i * kLanes, square_root(norm) * unit);
+      norm = square_root(norm) * unit;
+      store(norms + i * kLanes, norm);
+      // A peaked softmax is nearly a mask. So many of its pairs would fail that testing is a waste.
+      needs_fp32 |= lanes_set(~is_signed & (4 * peak > norm)) << (i * kLanes);
       // A line with one nonzero selects a value, which must come through exactly. And a mask must
       // hide the other line's values wholly, though they have a say in that line's steps.
       needs_fp32 |= lanes_set((nonzeros == 1) | (is_mask & (nonzeros > 0))) << (i * kLanes);

@@ -27,7 +27,8 @@ struct Int16Strip {
   Ints is_mask;
   /// All ones for a line with inf, NaN or a norm of 2^60 or more. Its cells mean nothing.
   Ints is_out_of_range;
-  Words spare;  // For an odd size; see kStripSize.
+  /// The largest value, if the operand may be a mask and no value is negative. Otherwise -1.
+  Floats positive_peak;
 };
 
 CASTWISE_INLINE Floats first_of(Words pairs) { return bits_as<Floats>(pairs << 16); }
@@ -38,12 +39,14 @@ struct Survey {
   Floats energy;  // The sum of squares.
   Floats peak;    // The largest magnitude.
   Ints nonzeros;
+  Ints has_negative;
 };
 
 CASTWISE_INLINE Survey survey(const Words* strip, int64_t cells) {
   Floats energies[4] = {};
   Shorts peaks{};
   Shorts nonzeros{};
+  Words signs{};
   for (int64_t first = 0; first < cells; first += 2) {
     CASTWISE_UNROLL
     for (int i = 0; i < 2; ++i) {
@@ -53,12 +56,13 @@ CASTWISE_INLINE Survey survey(const Words* strip, int64_t cells) {
       energies[2 * i + 1] = multiply_add(second_of(pairs), second_of(pairs), energies[2 * i + 1]);
       peaks = greater(peaks, magnitudes);
       nonzeros -= magnitudes > 0;
+      signs |= pairs;
     }
   }
   const auto counts = bits_as<Ints>(nonzeros);
   return {(energies[0] + energies[1]) + (energies[2] + energies[3]),
           greater(first_of(bits_as<Words>(peaks)), second_of(bits_as<Words>(peaks))),
-          (counts & 0xFFFF) + (counts >> 16)};
+          (counts & 0xFFFF) + (counts >> 16), (signs & 0x80008000) != 0};
 }
 
 /// Multiplies by `scale` and rounds to int16, in place. Returns the sum of the squared changes.
@@ -105,6 +109,8 @@ inline void quantize(Int16Strip& strip, int64_t depth, bool zeros_are_mask) {
   strip.nonzeros = line.nonzeros;
   strip.is_mask = line.nonzeros < static_cast<int32_t>(zeros_are_mask ? depth : 0);
   strip.is_out_of_range = ~in_range;
+  strip.positive_peak =
+      zeros_are_mask ? (line.has_negative ? broadcast(-1) : line.peak) : broadcast(-1);
 }
 
 }  // namespace castwise::cpu::CASTWISE_ISA
