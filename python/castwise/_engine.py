@@ -16,8 +16,8 @@ _LAZY_OPS = "torch.nn.modules.linear_cross_entropy"
 def install() -> None:
     """Replace the engine behind `torch.autocast`, for the whole process.
 
-    Like any `torch.library` registration, it must not run while other threads run ops. Once castwise
-    is installed, a further call registers nothing, and is safe at any time.
+    Like any `torch.library` registration, it must not run while other threads run ops. Once
+    castwise is installed, a further call registers nothing, and is safe at any time.
     """
     # PyTorch defines these ops on first use, and the table can hook only those that exist.
     if importlib.util.find_spec(_LAZY_OPS):

@@ -33,7 +33,7 @@ constexpr size_t kMostViews = 1024;
 struct Copy {
   c10::Storage data = {};
   bool is_trusted = false;
-  copy_budget::Reservation reservation = {};  // Null unless it is optional.
+  copy_budget::Reservation reservation;  // Null unless it is optional.
 };
 
 struct Entry {
@@ -47,7 +47,7 @@ struct Entry {
 struct Record {
   c10::weak_intrusive_ptr<c10::StorageImpl> storage;  // Keeps the address from being reused.
   uint64_t watch_number = 0;
-  std::vector<Entry> entries = {};
+  std::vector<Entry> entries;
 };
 
 /// Freeing a storage may take the GIL, so it waits until the mutex is released.

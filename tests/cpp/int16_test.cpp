@@ -193,7 +193,8 @@ TEST_P(Int16, KeepsItsContractOnEachPairOfStructures) {
 }
 
 TEST_P(Int16, KeepsItsContractWhereARowMeetsOnlyTheSmallValuesOfAColumn) {
-  for (float small = 1e-6F; small < 0.1F; small *= 1.7F) {
+  for (int step = 0; step < 22; ++step) {
+    const float small = 1e-6F * std::pow(1.7F, static_cast<float>(step));
     SCOPED_TRACE(small);
     // Every small value rounds the same way, so that the errors add up.
     const auto column = [&](int64_t at, int64_t) { return at % 10 == 0 ? small : uniform(1, 2); };
@@ -229,7 +230,8 @@ TEST_P(Int16, KeepsItsContractWhenTheAddendCancelsTheProduct) {
 
 TEST_P(Int16, KeepsAColumnThatIgnoresAnOutlierAccurate) {
   for (const int64_t k : {128, 256, 1024}) {
-    for (float outlier = 10; outlier < 1e5F; outlier *= 1.6F) {
+    for (int step = 0; step < 20; ++step) {
+      const float outlier = 10 * std::pow(1.6F, static_cast<float>(step));
       for (const float weight : {0.0F, 1e-9F}) {
         Problem problem = plain_problem(
             kBf16, 24, (1 << 17) / k, k,

@@ -141,7 +141,7 @@ FREED = {
 
 @pytest.mark.parametrize("call", FREED.values(), ids=FREED)
 def test_a_freed_storage_raises(call):
-    with pytest.raises(RuntimeError, match="storage was freed|out of bounds for storage"):
+    with pytest.raises(RuntimeError, match=r"storage was freed|out of bounds for storage"):
         call(lambda *shape: torch.ones(shape, dtype=BF16))
 
 

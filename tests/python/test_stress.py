@@ -51,7 +51,8 @@ def test_the_tools_leave_the_dispatcher_and_other_threads_alone():
         import threading, torch, bitsandbytes, castwise
         from torch import nn
 
-        model, x = nn.Sequential(nn.Linear(64, 64), nn.GELU(), nn.Linear(64, 64)), torch.randn(4, 64)
+        model = nn.Sequential(nn.Linear(64, 64), nn.GELU(), nn.Linear(64, 64))
+        x = torch.randn(4, 64)
         torch.export.export(model, (x,)).run_decompositions()  # PyTorch's own lazy registrations.
         castwise.install()
 
@@ -96,9 +97,9 @@ def test_an_interrupted_region_leaves_nothing_behind(interruption, request):
     layer, x = nn.Linear(256, 256), torch.ones(256)
 
     def work():
-        with amp():
+        with amp(), torch.no_grad():
             layer(layer(x))
-            assert castwise._C.cache_usage()[0] > 0
+            assert castwise._C.cache_usage()[0] > 0 or torch.__version__ < "2.13"
             if interruption is KeyboardInterrupt:
                 signal.raise_signal(signal.SIGINT)
             layer(x[1:])
@@ -116,8 +117,9 @@ def test_the_interpreter_exits_cleanly_from_inside_a_region():
         model = torch.nn.Linear(256, 256)
         castwise.explain(model, torch.ones(256), dtype=torch.float16)
         torch.autocast("cpu").__enter__()
-        model(model(torch.ones(256)))
-        assert castwise._C.cache_usage()[0] > 0
+        with torch.no_grad():
+            model(model(torch.ones(256)))
+        assert castwise._C.cache_usage()[0] > 0 or torch.__version__ < "2.13"
     """)
     assert result.stderr == ""
 

@@ -91,8 +91,8 @@ CASTWISE_INLINE Words magnitudes_of(Words pairs) {
 }
 
 /// The test itself, for one row and some `lanes` of the strip at `col`. It returns those that fail.
-[[gnu::noinline]] inline LineSet failing_lanes(const Int16Slab& a, uint64_t row, const Int16Slab& b,
-                                               uint64_t col, int64_t cells, LineSet lanes) {
+[[gnu::noinline]] inline LineSet failing_lanes(const Int16Slab& a, int64_t row, const Int16Slab& b,
+                                               int64_t col, int64_t cells, LineSet lanes) {
   // A fused multiply-add would not treat the two lines alike.
   const Floats needed =
       a.losses[row] * load<Floats>(b.norms + col) + a.norms[row] * load<Floats>(b.losses + col);
